@@ -1,0 +1,29 @@
+#include "sampling/backend.h"
+
+#include <charconv>
+
+#include "sampling/errors.h"
+
+namespace samedraw {
+
+Device Device::parse(std::string_view name) {
+  if (name == "cpu") return {};
+  if (name == "cuda") return {Kind::cuda, 0};
+  constexpr std::string_view kPrefix = "cuda:";
+  if (name.starts_with(kPrefix)) {
+    int index = -1;
+    const char* end = name.data() + name.size();
+    if (std::from_chars(name.data() + kPrefix.size(), end, index).ptr == end && index >= 0)
+      return {Kind::cuda, index};
+  }
+  refuse("device must be 'cpu', 'cuda' or 'cuda:N', got '", name, "'");
+}
+
+std::string Device::name() const { return kind == Kind::cpu ? "cpu" : concat("cuda:", index); }
+
+std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads) {
+  if (device.kind == Device::Kind::cuda) return make_cuda_backend(device.index);
+  return make_cpu_backend(std::move(threads));
+}
+
+}  // namespace samedraw

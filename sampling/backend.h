@@ -1,0 +1,98 @@
+// A device's memory, and the jobs that it runs.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sampling/jobs.h"
+
+namespace samedraw {
+
+struct Device {
+  enum class Kind : std::uint8_t { cpu, cuda };
+  Kind kind = Kind::cpu;
+  int index = 0;
+
+  // From "cpu", "cuda" or "cuda:1".
+  static Device parse(std::string_view name);
+  [[nodiscard]] std::string name() const;
+  bool operator==(const Device&) const = default;
+};
+
+// A block of a backend's memory, aligned to at least 16 bytes. It may be dropped while work that
+// uses it is still queued, and it may outlive the backend.
+using Buffer = std::shared_ptr<std::byte>;
+
+// Lets the CPU backend use the caller's threads.
+struct ThreadPool {
+  // How many threads there are now.
+  std::function<int()> size;
+  // Calls work(i) for each i below n, on up to n threads, and returns when all are done.
+  std::function<void(int n, const std::function<void(int)>& work)> parallel_for;
+};
+
+// A pool of `size` threads, the calling one included, for programs that have none.
+ThreadPool make_thread_pool(int size);
+
+// What the jobs to come may ask of a backend's scratch memory.
+struct Needs {
+  int vocab_size = 0;
+  std::int64_t rows = 0;
+  bool edits = false;
+  // Whole-vocabulary results, DRY, or a top n or kept set of more than `kShortList` tokens.
+  bool long_lists = false;
+};
+
+inline constexpr int kShortList = 1024;
+
+// Calls take effect in the order that they are made. Only `download` waits for the device. Making
+// a backend is cheap. One thread uses it at a time, but any may `download` or drop a buffer.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual Device device() const = 0;
+  // Whether the host can read the backend's memory as it stands.
+  [[nodiscard]] bool on_host() const { return device().kind == Device::Kind::cpu; }
+  // The cudaStream_t for later calls, which are ordered after those on the previous one.
+  virtual void set_stream(void* /*stream*/) {}
+  // Whether calls are being captured in a graph. Then only `run` is allowed.
+  [[nodiscard]] virtual bool capturing() const { return false; }
+
+  virtual Buffer allocate(std::size_t bytes) = 0;
+  // `from` may be reused as soon as this returns.
+  virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+  // Copies `rows` rows of `bytes` each, which start `*_pitch` bytes apart.
+  virtual void copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
+                         std::size_t bytes, std::size_t rows) = 0;
+  void copy(void* to, const void* from, std::size_t bytes) {
+    copy_rows(to, bytes, from, bytes, bytes, 1);
+  }
+  virtual void fill(void* to, std::uint32_t word, std::size_t words) = 0;
+
+  // Grows the scratch memory if it must. It never shrinks, and captured launches stay valid.
+  virtual void reserve(const Needs& needs) = 0;
+  [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
+
+  virtual void run(const StepJob& job) = 0;
+  virtual void run(const ScoreJob& job) = 0;
+  virtual void run(const UpdateJob& job) = 0;
+};
+
+// An empty pool runs everything on the calling thread. Throws if the device is not there.
+std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads = {});
+
+std::shared_ptr<Backend> make_cpu_backend(ThreadPool threads = {});
+std::shared_ptr<Backend> make_cuda_backend(int index);
+// The architectures that the CUDA kernels were built for, such as 80 and 90. Empty without CUDA.
+std::vector<int> cuda_archs();
+
+}  // namespace samedraw

@@ -1,0 +1,207 @@
+// Vectors of SAMEDRAW_LANES floats, in namespace SAMEDRAW_ISA. The build defines both, once per
+// instruction set. Intrinsics appear only where the compilers' vector extensions have no spelling.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "sampling/arithmetic.h"
+#include "sampling/row.h"
+
+#if defined(__AVX512F__) && SAMEDRAW_LANES == 16
+#define SAMEDRAW_AVX512
+#elif defined(__AVX2__) && SAMEDRAW_LANES == 8
+#define SAMEDRAW_AVX2
+#elif defined(SAMEDRAW_USE_NEON)
+#define SAMEDRAW_NEON
+#endif
+
+#if defined(SAMEDRAW_AVX512) || defined(SAMEDRAW_AVX2)
+#include <immintrin.h>
+#elif defined(SAMEDRAW_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace samedraw::SAMEDRAW_ISA {
+
+inline constexpr int kLanes = SAMEDRAW_LANES;
+
+using Floats = float __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+using Ints = std::int32_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+using Words = std::uint32_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+// Twice as many lanes.
+using Shorts = std::int16_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+using Halves = std::uint16_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+template <class V>
+SAMEDRAW_INLINE V load_as(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+SAMEDRAW_INLINE void store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+SAMEDRAW_INLINE Floats splat(float x) { return x - Floats{}; }
+
+SAMEDRAW_INLINE Words lane_numbers() {
+  Words v{};
+  for (int i = 0; i < kLanes; ++i) v[i] = i;
+  return v;
+}
+
+// These return `b` where `a` is NaN.
+template <class V>
+SAMEDRAW_INLINE V lane_max(V a, V b) {
+  return a > b ? a : b;
+}
+template <class V>
+SAMEDRAW_INLINE V lane_min(V a, V b) {
+  return a < b ? a : b;
+}
+
+SAMEDRAW_INLINE Floats where(Ints mask, Floats v) {
+  return bits_as<Floats>(bits_as<Ints>(v) & mask);
+}
+
+SAMEDRAW_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(SAMEDRAW_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(SAMEDRAW_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(SAMEDRAW_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#endif
+}
+
+// Bit i is set if lane i of a comparison holds.
+SAMEDRAW_INLINE std::uint64_t bitmask(Ints mask) {
+#if defined(SAMEDRAW_AVX512)
+  return _mm512_movepi32_mask(bits_as<__m512i>(mask));
+#elif defined(SAMEDRAW_AVX2)
+  return static_cast<unsigned>(_mm256_movemask_ps(bits_as<__m256>(mask)));
+#elif defined(SAMEDRAW_NEON)
+  return vaddvq_u32(bits_as<Words>(mask) & Words{1, 2, 4, 8});
+#else
+  std::uint64_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= std::uint64_t{mask[i] & 1U} << i;
+  return bits;
+#endif
+}
+
+SAMEDRAW_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+
+SAMEDRAW_INLINE Floats load(const BFloat16* from) {
+#if defined(SAMEDRAW_AVX512)
+  const auto wide = bits_as<Words>(_mm512_cvtepu16_epi32(load_as<__m256i>(from)));
+#elif defined(SAMEDRAW_AVX2)
+  const auto wide = bits_as<Words>(_mm256_cvtepu16_epi32(load_as<__m128i>(from)));
+#else
+  using Narrow = std::uint16_t __attribute__((vector_size(2 * SAMEDRAW_LANES)));
+  const auto wide = __builtin_convertvector(load_as<Narrow>(from), Words);
+#endif
+  return bits_as<Floats>(wide << 16);
+}
+
+SAMEDRAW_INLINE Floats load(const Float16* from) {
+#if defined(SAMEDRAW_AVX512)
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(SAMEDRAW_AVX2)
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(SAMEDRAW_NEON)
+  return vcvt_f32_f16(load_as<float16x4_t>(from));
+#else
+  Floats v{};
+  for (int i = 0; i < kLanes; ++i) v[i] = from_float16(load_as<std::uint16_t>(from + i));
+  return v;
+#endif
+}
+
+SAMEDRAW_INLINE float widen(BFloat16 x) { return from_bfloat16(static_cast<std::uint16_t>(x)); }
+SAMEDRAW_INLINE float widen(Float16 x) { return from_float16(static_cast<std::uint16_t>(x)); }
+
+// Combines a vector's lanes, half against half, down to 16 bytes.
+template <class V, class F>
+SAMEDRAW_INLINE auto fold(V v, F combine) {
+  if constexpr (sizeof(V) == 16) {
+    return v;
+  } else {
+    using Lane = decltype(+v[0]);
+    using Element = std::conditional_t<sizeof(v[0]) == 2, std::uint16_t, Lane>;
+    typedef Element Half
+        __attribute__((vector_size(sizeof(V) / 2)));  // NOLINT(modernize-use-using)
+    const auto* bytes = reinterpret_cast<const char*>(&v);
+    return fold(combine(load_as<Half>(bytes), load_as<Half>(bytes + sizeof(Half))), combine);
+  }
+}
+
+// For 32-bit lanes.
+template <class V, class F>
+SAMEDRAW_INLINE auto reduce(V v, F combine) {
+  auto four = fold(v, combine);
+  four = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+  return combine(four, __builtin_shufflevector(four, four, 1, 0, 3, 2))[0];
+}
+
+SAMEDRAW_INLINE float highest(Floats v) {
+  return reduce(v, [](auto a, auto b) { return lane_max(a, b); });
+}
+
+SAMEDRAW_INLINE float lowest(Floats v) {
+  return reduce(v, [](auto a, auto b) { return lane_min(a, b); });
+}
+
+SAMEDRAW_INLINE std::uint16_t lowest(Halves v) {
+  const auto eight = fold(v, [](auto a, auto b) { return lane_min(a, b); });
+#if defined(SAMEDRAW_AVX512) || defined(SAMEDRAW_AVX2)
+  return _mm_cvtsi128_si32(_mm_minpos_epu16(bits_as<__m128i>(eight)));
+#else
+  std::uint16_t least = eight[0];
+  for (int i = 1; i < 8; ++i) least = lesser<std::uint16_t>(least, eight[i]);
+  return least;
+#endif
+}
+
+// An exact sum of 32-bit lanes, in 64-bit ones.
+class WideSum {
+ public:
+  SAMEDRAW_INLINE void add(Words v, int shift = 0) {
+    const auto pairs = bits_as<Longs>(v);
+    sum_ += ((pairs >> 32) + (pairs & 0xffffffffU)) << shift;
+  }
+
+  [[nodiscard]] SAMEDRAW_INLINE std::uint64_t total() const {
+    std::uint64_t total = 0;
+    for (int i = 0; i < kLanes / 2; ++i) total += sum_[i];
+    return total;
+  }
+
+ private:
+  using Longs = std::uint64_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
+  Longs sum_{};
+};
+
+}  // namespace samedraw::SAMEDRAW_ISA
+
+namespace samedraw {
+
+template <>
+struct Lanes<SAMEDRAW_ISA::Floats> {
+  using Floats = SAMEDRAW_ISA::Floats;
+  using Bits = SAMEDRAW_ISA::Words;
+  SAMEDRAW_INLINE static Floats splat(float x) { return SAMEDRAW_ISA::splat(x); }
+  SAMEDRAW_INLINE static Floats fma(Floats a, Floats b, Floats c) {
+    return SAMEDRAW_ISA::fma(a, b, c);
+  }
+};
+
+}  // namespace samedraw

@@ -1,0 +1,158 @@
+// The CPU's Team: one thread with vectors, which borrows idle threads for passes over a long row.
+#pragma once
+
+#include "sampling/cpu/passes.h"
+#include "sampling/ruler.h"
+
+namespace samedraw::SAMEDRAW_ISA {
+
+class CpuTeam : public SerialTeam<CpuTeam> {
+ public:
+  static constexpr int kListSize = kCpuListSize;
+
+  explicit CpuTeam(const Worker& worker) : worker_(worker) {}
+
+  [[nodiscard]] const Scratch& scratch() const { return worker_.scratch; }
+
+  Summary summarize(const Row& row, std::int64_t /*index*/) {
+    ahead_ = {static_cast<const char*>(worker_.next_row), kTileSize * size_of(row.dtype)};
+    float* tile_max = worker_.raw_tile_max;
+    const int nans = in_parts(
+        row, row.tiles() / kTilesPerRead,
+        [&](TileRange range) { return summarize_tiles(row, range, tile_max); },
+        [](int a, int b) { return a + b; });
+    return {tile_max, nans};
+  }
+
+  static void refresh(const Row& row, const std::uint32_t* stale, float* tile_max) {
+    for_each_where(
+        row.tiles(), [=](int tile) { return stale[tile] != 0; },
+        [&](int tile) { tile_max[tile] = edited_max(row, tile); });
+  }
+
+  template <class Term>
+  Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
+    const Lookahead ahead = std::is_same_v<Term, CountTerm> ? Lookahead{} : take_lookahead();
+    return in_parts(
+        row, parts_for(row, band),
+        [&](TileRange range) { return sum_pass(row, range, band, term, ahead); },
+        [](Sums<Term> a, const Sums<Term>& b) {
+          for (int n = 0; n < Term::size; ++n) a[n] += b[n];
+          return a;
+        });
+  }
+
+  Extent extent(const Row& row, const Band& band) {
+    return in_parts(
+        row, parts_for(row, band), [&](TileRange range) { return extent_pass(row, range, band); },
+        [](Extent a, Extent b) {
+          return Extent{lesser(a.lowest, b.lowest), greater(a.highest, b.highest)};
+        });
+  }
+
+  static int collect(const Row& row, const Band& band, Key* keys, int room) {
+    return collect_pass(row, band, keys, room);
+  }
+
+  Key draw(const Row& row, const Band& band, const Draw& draw, Key best) {
+    const Lookahead ahead = take_lookahead();
+    return in_parts(
+        row, parts_for(row, band),
+        [&](TileRange range) { return draw_pass(row, range, band, draw, best, ahead); },
+        [](Key a, Key b) { return greater(a, b); });
+  }
+
+  // Quickselect by weight. Its partition has no branch on the data.
+  [[nodiscard]] Cut select(const Key* keys, int n, const Ruler ruler, Mass need) const {
+    WeightedLevel* items = worker_.levels;
+    WeightedLevel* others = items + kListSize;
+    Mass total = 0;
+    int count = 0;
+    for (int i = 0; i < n; ++i) {
+      const Mass weight = ruler.weight(keys[i]);
+      items[count] = {ruler.level(keys[i]), weight};
+      count += static_cast<int>(weight != 0);
+      total += weight;
+    }
+    if (total < need) return {0, total};
+    for (std::uint32_t random = 1;;) {
+      const auto pick = [&] {
+        random = random * 1664525U + 1013904223U;
+        return items[(std::uint64_t{random} * count) >> 32].level;
+      };
+      const Level a = pick();
+      const Level b = pick();
+      const Level pivot = greater(lesser(a, b), lesser(greater(a, b), pick()));
+      int above = 0;
+      int below = 0;
+      Mass weight_above = 0;
+      Mass weight_reached = 0;
+      for (int i = 0; i < count; ++i) {
+        const WeightedLevel item = items[i];
+        const auto is_above = static_cast<Mass>(item.level > pivot);
+        const auto is_below = static_cast<Mass>(item.level < pivot);
+        items[above] = item;
+        others[below] = item;
+        above += static_cast<int>(is_above);
+        below += static_cast<int>(is_below);
+        weight_above += item.weight & (0 - is_above);
+        weight_reached += item.weight & (is_below - 1);
+      }
+      if (weight_above >= need) {
+        count = above;
+      } else if (weight_reached >= need) {
+        return {pivot, total};
+      } else {
+        need -= weight_reached;
+        count = below;
+        WeightedLevel* const used = items;
+        items = others;
+        others = used;
+      }
+    }
+  }
+
+  static void sort(Key* keys, int n) { sort_keys(keys, n); }
+
+ private:
+  // The least work that pays for waking a thread, in tiles computed on or only read.
+  static constexpr int kTilesPerPart = 192;
+  static constexpr int kTilesPerRead = 480;
+
+  Lookahead take_lookahead() {
+    const Lookahead ahead = ahead_;
+    ahead_ = {};
+    return ahead;
+  }
+
+  [[nodiscard]] int parts_for(const Row& row, const Band& band) const {
+    if (worker_.idle_threads < 2) return 1;
+    const auto open = sum(row.tiles(), [tile_max = row.tile_max, lo = value_of(band.lo)](int tile) {
+      return tile_max[tile] >= lo;
+    });
+    return static_cast<int>(open) / kTilesPerPart;
+  }
+
+  template <class Pass, class Combine>
+  auto in_parts(const Row& row, int parts, Pass pass, Combine combine) const -> decltype(pass({})) {
+    const int tiles = row.tiles();
+    parts = lesser(parts, lesser(worker_.idle_threads, kMaxRowParts));
+    if (parts < 2) return pass({0, tiles});
+    const int groups = (tiles + kTileGroup - 1) / kTileGroup;
+    std::array<decltype(pass({})), kMaxRowParts> results{};
+    auto task = [&](int part) {
+      results[part] = pass({groups * part / parts * kTileGroup,
+                            lesser(groups * (part + 1) / parts * kTileGroup, tiles)});
+    };
+    worker_.share(
+        worker_.pool, parts,
+        [](void* self, int part) { (*static_cast<decltype(task)*>(self))(part); }, &task);
+    for (int part = 1; part < parts; ++part) results[0] = combine(results[0], results[part]);
+    return results[0];
+  }
+
+  const Worker& worker_;
+  Lookahead ahead_;
+};
+
+}  // namespace samedraw::SAMEDRAW_ISA

@@ -1,0 +1,218 @@
+// Reads a row tile by tile: the tiles' maxima, and the tiles that hold part of a band.
+#pragma once
+
+#include <array>
+
+#include "sampling/cpu/kernels.h"
+#include "sampling/cpu/simd.h"
+
+namespace samedraw::SAMEDRAW_ISA {
+
+using TileBuffer = std::array<float, kTileSize>;
+
+// Tiles [begin, end). `begin` is a multiple of kTileGroup.
+struct TileRange {
+  int begin;
+  int end;
+};
+
+// Calls f with the row's own values, typed.
+template <class F>
+SAMEDRAW_INLINE auto with_values(const Row& row, F f) {
+  if (row.dtype == DType::bfloat16) return f(static_cast<const BFloat16*>(row.data));
+  if (row.dtype == DType::float16) return f(static_cast<const Float16*>(row.data));
+  return f(static_cast<const float*>(row.data));
+}
+
+template <class F>
+SAMEDRAW_INLINE void for_each_bit(std::uint64_t bits, int base, F f) {
+  for (; bits != 0; bits &= bits - 1) f(base + __builtin_ctzll(bits));
+}
+
+// Bit i says whether test(values[i]) holds, for 64 values.
+template <class T, class Test>
+SAMEDRAW_INLINE std::uint64_t test_64(const T* values, Test test) {
+  std::uint64_t bits = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < 64; i += kLanes) bits |= bitmask(test(load(values + i))) << i;
+  return bits;
+}
+
+SAMEDRAW_INLINE std::uint64_t bits_at(const std::uint32_t* bitmap, int id) {
+  return load_as<std::uint64_t>(bitmap + id / 32);
+}
+
+// Whether the tile is whole and unedited, so that it can be read where it is.
+SAMEDRAW_INLINE bool is_plain(const Row& row, int tile) {
+  const int id = tile * kTileSize;
+  return id + kTileSize <= row.size &&
+         (row.touched == nullptr ||
+          (bits_at(row.touched, id) | bits_at(row.touched, id + 64)) == 0) &&
+         (row.allowed == nullptr ||
+          ~(bits_at(row.allowed, id) & bits_at(row.allowed, id + 64)) == 0);
+}
+
+// Writes `row.at` of a tile, except that NaN and -0 may stay. Past the row's end it is -inf.
+inline void open_tile(const Row& row, int tile, TileBuffer& buffer) {
+  const int begin = tile * kTileSize;
+  float* out = buffer.data();
+  if (begin + kTileSize > row.size) {
+    for (int i = 0; i < kTileSize; ++i)
+      out[i] = begin + i < row.size ? row.at(begin + i) : -kInfinity;
+    return;
+  }
+  with_values(row, [&](const auto* values) {
+    for (int i = 0; i < kTileSize; i += kLanes) store(out + i, load(values + begin + i));
+  });
+  if (row.touched != nullptr) {
+    const float* edited = row.edited + begin;
+    for (int half = 0; half < kTileSize; half += 64) {
+      for_each_bit(bits_at(row.touched, begin + half), half, [&](int i) { out[i] = edited[i]; });
+    }
+  }
+  if (row.allowed != nullptr) {
+    const Words lane_bits = (Words{} + 1) << lane_numbers();
+    for (int i = 0; i < kTileSize; i += kLanes) {
+      const Words word = Words{} + (row.allowed[(begin + i) / 32] >> (i % 32));
+      store(out + i, (word & lane_bits) == 0 ? splat(-kInfinity) : load(out + i));
+    }
+  }
+}
+
+// A tile's largest value that is not NaN. Adds the NaNs to `nans`' lanes.
+template <class T>
+SAMEDRAW_INLINE float max_as_floats(const T* values, Ints& nans) {
+  Floats even = splat(-kInfinity);
+  Floats odd = even;
+#pragma GCC unroll 16
+  for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+    const Floats a = load(values + i);
+    const Floats b = load(values + i + kLanes);
+    even = lane_max(a, even);
+    odd = lane_max(b, odd);
+    nans -= (a != a) + (b != b);  // NOLINT(misc-redundant-expression)
+  }
+  return highest(lane_max(even, odd));
+}
+
+// Finds 16-bit maxima without widening. Returns false, with nothing of use written, if there is a
+// NaN. As signed integers the non-negative floats rise with their value, and the negative ones
+// fall.
+template <class T>
+SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* tile_max) {
+  constexpr std::uint16_t kInfinityBits = std::is_same_v<T, BFloat16> ? 0x7f80 : 0x7c00;
+  Shorts row_high{};
+  Halves row_unsigned_high{};
+  for (int tile = range.begin; tile < range.end; ++tile) {
+    const T* from = values + std::int64_t{tile} * kTileSize;
+    auto high = load_as<Shorts>(from);
+    Shorts low = high;
+    auto unsigned_high = bits_as<Halves>(high);
+#pragma GCC unroll 16
+    for (int i = 2 * kLanes; i < kTileSize; i += 2 * kLanes) {
+      const auto v = load_as<Shorts>(from + i);
+      high = lane_max(v, high);
+      low = lane_min(v, low);
+      unsigned_high = lane_max(bits_as<Halves>(v), unsigned_high);
+    }
+    row_high = lane_max(high, row_high);
+    row_unsigned_high = lane_max(unsigned_high, row_unsigned_high);
+    // With its low 15 bits flipped a non-negative float falls as well, and stays below the others.
+    const std::uint16_t code = lowest(bits_as<Halves>(high < 0 ? low : high ^ 0x7fff));
+    tile_max[tile] = widen(static_cast<T>(code ^ ((code >> 15) - 1 & 0x7fff)));
+  }
+  const Shorts nan = (row_high > static_cast<std::int16_t>(kInfinityBits)) |
+                     (row_unsigned_high > static_cast<std::uint16_t>(kInfinityBits | 0x8000));
+  return lowest(bits_as<Halves>(~nan)) != 0;
+}
+
+// Writes the maxima of an unedited row's tiles, and returns how many NaNs they hold.
+inline int summarize_tiles(const Row& row, TileRange range, float* tile_max) {
+  const TileRange whole{range.begin, lesser(range.end, row.size / kTileSize)};
+  int count = with_values(row, [&](const auto* values) {
+    if constexpr (sizeof(*values) == 2) {
+      if (max_as_integers(values, whole, tile_max)) return 0;
+    }
+    Ints nans{};
+    for (int tile = whole.begin; tile < whole.end; ++tile) {
+      tile_max[tile] = max_as_floats(values + std::int64_t{tile} * kTileSize, nans);
+    }
+    return reduce(nans, [](auto a, auto b) { return a + b; });
+  });
+  if (whole.end < range.end) {
+    float top = -kInfinity;
+    for (int id = whole.end * kTileSize; id < row.size; ++id) {
+      count += __builtin_isnan(row.stored(id)) != 0 ? 1 : 0;
+      top = greater(top, row.at(id));
+    }
+    tile_max[whole.end] = top;
+  }
+  return count;
+}
+
+inline float edited_max(const Row& row, int tile) {
+  const int id = tile * kTileSize;
+  if (row.allowed != nullptr && (bits_at(row.allowed, id) | bits_at(row.allowed, id + 64)) == 0) {
+    return -kInfinity;
+  }
+  alignas(Floats) TileBuffer buffer;
+  open_tile(row, tile, buffer);
+  Ints nans{};
+  return max_as_floats(buffer.data(), nans);
+}
+
+// Calls f(tile) for each tile whose maximum is at least `x`.
+template <class F>
+SAMEDRAW_INLINE void for_tiles_reaching(const Row& row, TileRange range, float x, F f) {
+  for (int group = range.begin; group < range.end; group += kTileGroup) {
+    const std::uint64_t bits = test_64(row.tile_max + group, [=](Floats v) { return v >= x; });
+    const int excess = greater(group + kTileGroup - range.end, 0);
+    for_each_bit(bits & ~std::uint64_t{0} >> excess, group, f);
+  }
+}
+
+// Like `open_tile`, with -inf for the tokens above `band` and for its lowest logit's excess ties.
+inline void open_band(const Row& row, int tile, const Band& band, TileBuffer& buffer) {
+  open_tile(row, tile, buffer);
+  const float lo = value_of(band.lo);
+  const float hi = value_of(band.hi);
+  Words ids = lane_numbers() + static_cast<std::uint32_t>(tile * kTileSize);
+  for (int i = 0; i < kTileSize; i += kLanes, ids += kLanes) {
+    const Floats x = load(buffer.data() + i);
+    const Ints out = (x > hi) | ((x == hi) & (ids < static_cast<std::uint32_t>(id_of(band.hi)))) |
+                     ((x == lo) & (ids > static_cast<std::uint32_t>(id_of(band.lo))));
+    store(buffer.data() + i, out != 0 ? splat(-kInfinity) : x);
+  }
+}
+
+// Calls f(tile, values, least) for the tiles that may hold tokens of `band`. Those tokens are
+// exactly the ones with values[i] >= least.
+template <class F>
+SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& band, F f) {
+  const float lo = value_of(band.lo);
+  const float hi = value_of(band.hi);
+  const float above_lo = from_ordinal(ordinal(lo) + 1);
+  const auto last_tie = static_cast<std::uint32_t>(id_of(band.lo));
+  const auto first_tie = static_cast<std::uint32_t>(id_of(band.hi));
+  alignas(Floats) TileBuffer buffer;
+  with_values(row, [&](const auto* values) {
+    for_tiles_reaching(row, range, lo, [&](int tile) {
+      const auto begin = static_cast<std::uint32_t>(tile * kTileSize);
+      const float top = row.tile_max[tile];
+      const float least = begin > last_tie ? above_lo : lo;
+      if (!(top >= least)) return;
+      const bool cut =
+          top > hi || (top == hi && begin < first_tie) || last_tie / kTileSize == begin / kTileSize;
+      if (cut) {
+        open_band(row, tile, band, buffer);
+      } else if (is_plain(row, tile)) {
+        return f(tile, values + begin, least);
+      } else {
+        open_tile(row, tile, buffer);
+      }
+      f(tile, static_cast<const float*>(buffer.data()), least);
+    });
+  });
+}
+
+}  // namespace samedraw::SAMEDRAW_ISA

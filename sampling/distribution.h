@@ -1,0 +1,220 @@
+// The distribution over the tokens that a row still keeps: a band of its order, at a temperature.
+#pragma once
+
+#include <span>
+
+#include "sampling/select.h"
+
+namespace samedraw {
+
+// Once a selection has listed the band's keys, later questions are answered from that list and
+// the row is not read again. A team has one list, so a selection ends the use of older ones.
+template <class Team>
+class Distribution {
+ public:
+  SAMEDRAW_TEAM Distribution(Team& team, const Row& row, float temperature = 1)
+      : team_(&team), row_(&row) {
+    // Comparing ordinals, not floats, lets the compiler use vectors.
+    const auto height = [tile_max = row.tile_max](int tile) {
+      return static_cast<int>(ordinal(tile_max[tile]) ^ 0x80000000U);
+    };
+    const int top = team.max(row.tiles(), INT32_MIN, height);
+    scale_ = Scale::of(from_ordinal(static_cast<std::uint32_t>(top) ^ 0x80000000U), temperature);
+    band_ = empty() ? Band::nothing() : Band::everything().within(0, first_key(scale_.top));
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM Team& team() const { return *team_; }
+  [[nodiscard]] SAMEDRAW_TEAM const Row& row() const { return *row_; }
+  [[nodiscard]] SAMEDRAW_TEAM const Band& band() const { return band_; }
+  [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return scale_; }
+  [[nodiscard]] SAMEDRAW_TEAM bool empty() const { return scale_.top == -kInfinity; }
+
+  // A token's logit, or -inf if it is not kept.
+  [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
+    const float x = row_->at(id);
+    return band_.contains(make_key(x, id)) ? x : -kInfinity;
+  }
+
+  template <class Term>
+  [[nodiscard]] SAMEDRAW_TEAM Sums<Term> sum(const Band& band, const Term& term) const {
+    Sums<Term> sums{};
+    if (band.empty()) return sums;
+    if (listed_ < 0) return team_->sum_terms(*row_, band, term);
+    for (int n = 0; n < Term::size; ++n) {
+      sums[n] = team_->sum(listed_, [&, keys = list()](int i) {
+        return band.contains(keys[i]) ? truncate_term(term(value_of(keys[i]))[n]) : 0;
+      });
+    }
+    return sums;
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM int count(float at_least = -kInfinity) const {
+    return static_cast<int>(sum(band_.at_least(at_least), CountTerm{})[0]);
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM Extent extent(const Band& band) const {
+    if (listed_ < 0) return team_->extent(*row_, band);
+    const Key* keys = list();
+    const Key lowest =
+        ~team_->max(listed_, Key{0}, [&](int i) { return band.contains(keys[i]) ? ~keys[i] : 0; });
+    const Key highest =
+        team_->max(listed_, Key{0}, [&](int i) { return band.contains(keys[i]) ? keys[i] : 0; });
+    return {value_of(lowest), value_of(highest)};
+  }
+
+  SAMEDRAW_TEAM Mass total() {
+    if (total_ == 0) {
+      total_ = scale_.infinite() ? count(kInfinity) * scale_.mass(kInfinity)
+                                 : sum(band_.at_least(scale_.floor), MassTerm{scale_})[0];
+    }
+    return total_;
+  }
+
+  // ln of the sum of exp(relative logit), which is minus the top token's logprob.
+  SAMEDRAW_TEAM double log_normaliser() {
+    return logarithm(static_cast<double>(total()) / kTopMass);
+  }
+
+  // The expected number of bits by which a token's probability is below the top one's.
+  SAMEDRAW_TEAM double mean_depth() {
+    if (scale_.infinite()) return 0;
+    const auto sums = sum(band_.at_least(scale_.floor), DepthTerm{scale_});
+    total_ = sums[0];
+    return static_cast<double>(sums[1]) / static_cast<double>(sums[0]);
+  }
+
+  SAMEDRAW_TEAM double entropy() {
+    const double depth = mean_depth();  // first, since it also finds the total
+    return depth * kLn2 + log_normaliser();
+  }
+
+  SAMEDRAW_TEAM void set_temperature(float temperature) {
+    if (temperature != scale_.temperature) rescale(scale_.top, temperature);
+  }
+
+  // Tokens at +inf share all the mass.
+  SAMEDRAW_TEAM void drop_outshone() {
+    if (scale_.infinite()) band_ = band_.at_least(kInfinity);
+  }
+
+  // Keeps logits of at least `threshold`, and the top one's ties in any case.
+  SAMEDRAW_TEAM void keep_from(double threshold) {
+    narrow(band_.at_least(round_up(lesser<double>(threshold, scale_.top))));
+  }
+
+  SAMEDRAW_TEAM void keep_first(int count) { take({band_, scale_, false}, count, 0); }
+
+  SAMEDRAW_TEAM void keep_mass(double share) {
+    const Mass need = mass_for(share);
+    take({band_, scale_, true}, need, total_);
+  }
+
+  // Takes the tokens whose depth is nearest the mean first.
+  SAMEDRAW_TEAM void keep_typical(double share) {
+    if (scale_.infinite()) return;
+    const auto centre = static_cast<float>(-mean_depth() / scale_.slope);
+    const Mass need = mass_for(share);
+    take({band_, scale_, true, true, centre}, need, total_);
+    if (value_of(band_.hi) < scale_.top) rescale(extent(band_).highest, scale_.temperature);
+  }
+
+  // Of the tokens with logits of at least `threshold`, drops all but the last.
+  SAMEDRAW_TEAM void drop_leaders(double threshold) {
+    if (threshold > scale_.top) return;
+    const float x = extent(band_.at_least(round_up(threshold))).lowest;
+    const Band ties = band_.within(last_key(x), first_key(x));
+    const Mass count = sum(ties, CountTerm{})[0];
+    band_.hi = find({ties, scale_, false}, count, count).level;
+    rescale(x, scale_.temperature);
+  }
+
+  // The first token of a distribution that no filter has narrowed.
+  [[nodiscard]] SAMEDRAW_TEAM int first() const {
+    const Row& row = *row_;
+    const int tile =
+        -team_->max(row.tiles(), -INT32_MAX, [tile_max = row.tile_max, top = scale_.top](int t) {
+          return tile_max[t] == top ? -t : -INT32_MAX;
+        });
+    const int begin = tile * kTileSize;
+    return id_of(team_->max(lesser(kTileSize, row.size - begin), Key{0},
+                            [&](int i) { return row.key(begin + i); }));
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM int draw(const Noise& noise) const {
+    const Draw draw{scale_, noise};
+    if (listed_ >= 0) {
+      return id_of(
+          team_->best_of(listed_, Draw::opening_bid(), [&, keys = list()](Key best, int i) {
+            if (!band_.contains(keys[i])) return best;
+            const int id = id_of(keys[i]);
+            return draw.challenge(best, value_of(keys[i]), id, noise.hash(id));
+          }));
+    }
+    return id_of(team_->draw(*row_, band_, draw, Draw::opening_bid()));
+  }
+
+  // The first `count` keys in order, or all if there are fewer, until the team's next selection.
+  [[nodiscard]] SAMEDRAW_TEAM std::span<const Key> sorted(int count) const {
+    Distribution head = *this;
+    head.keep_first(count);
+    const Band band = head.band_;
+    Key* keys = count <= Team::kListSize ? team_->scratch().spare : team_->scratch().long_list;
+    const int size = head.listed_ < 0
+                         ? team_->collect(*row_, band, keys, count)
+                         : team_->compact(head.listed_, keys, [&, from = list()](int i) {
+                             return band.contains(from[i]) ? from[i] : 0;
+                           });
+    team_->sort(keys, size);
+    return {keys, static_cast<std::size_t>(size)};
+  }
+
+ private:
+  struct Found {
+    Level level;
+    int listed;
+  };
+
+  [[nodiscard]] SAMEDRAW_TEAM const Key* list() const { return team_->scratch().list; }
+
+  SAMEDRAW_TEAM void narrow(const Band& band) {
+    if (band.lo != band_.lo || band.hi != band_.hi) total_ = 0;
+    band_ = band;
+  }
+
+  SAMEDRAW_TEAM void rescale(float top, float temperature) {
+    scale_ = Scale::of(top, temperature);
+    band_ = band_.within(0, first_key(top));
+    total_ = 0;
+  }
+
+  SAMEDRAW_TEAM Mass mass_for(double share) {
+    const double exact = greater(share - 1e-12, 0.0) * static_cast<double>(total());
+    const auto whole = static_cast<Mass>(exact);
+    return greater<Mass>(whole + static_cast<Mass>(static_cast<double>(whole) < exact), 1);
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM Found find(const Ruler& ruler, Mass need, Mass total) const {
+    if (listed_ >= 0) {
+      const Cut cut = team_->select(list(), listed_, ruler, need);
+      return {cut.total >= need ? cut.level : ruler.lowest(), listed_};
+    }
+    Selection selection(*team_, *row_, ruler, need, total);
+    const Level level = selection.find();
+    return {level, selection.listed()};
+  }
+
+  SAMEDRAW_TEAM void take(const Ruler& ruler, Mass need, Mass total) {
+    const Found found = find(ruler, need, total);
+    listed_ = found.listed;
+    narrow(ruler.from(found.level));
+  }
+
+  Team* team_;
+  const Row* row_;
+  Band band_{};
+  Scale scale_{};
+  Mass total_ = 0;   // 0 until it is needed
+  int listed_ = -1;  // how many keys the team's list holds, if they cover the band
+};
+
+}  // namespace samedraw

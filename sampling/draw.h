@@ -1,0 +1,83 @@
+// The seeded draw: the kept token with the largest logit / T plus Gumbel noise from a hash.
+#pragma once
+
+#include <cstdint>
+
+#include "sampling/arithmetic.h"
+
+namespace samedraw {
+
+// MurmurHash3_x86_32 of (seed, position, token id). `U` is a uint32 or a vector of them.
+class Noise {
+ public:
+  SAMEDRAW_INLINE Noise(std::uint64_t seed, std::uint32_t position, std::uint32_t hash_seed = 0)
+      : state_(hash_seed) {
+    state_ = absorb(state_, static_cast<std::uint32_t>(seed) * kIdFactor);
+    state_ = absorb(state_, static_cast<std::uint32_t>(seed >> 32) * kIdFactor);
+    state_ = absorb(state_, position * kIdFactor);
+  }
+
+  // Hashing starts by multiplying the id by this, so a loop over ids can add instead.
+  static constexpr std::uint32_t kIdFactor = 0xcc9e2d51;
+
+  // The hash of id `scaled_id / kIdFactor` before its last step, which keeps the top 16 bits.
+  template <class U>
+  [[nodiscard]] SAMEDRAW_INLINE U unfinished(U scaled_id) const {
+    U h = absorb(state_, scaled_id);
+    h = (h ^ (h >> 16) ^ 16U) * 0x85ebca6bU;  // 16 is the length in bytes
+    return (h ^ (h >> 13)) * 0xc2b2ae35U;
+  }
+
+  SAMEDRAW_INLINE static std::uint32_t finish(std::uint32_t h) { return h ^ (h >> 16); }
+
+  [[nodiscard]] SAMEDRAW_INLINE std::uint32_t hash(int id) const {
+    return finish(unfinished(static_cast<std::uint32_t>(id) * kIdFactor));
+  }
+
+ private:
+  template <class U>
+  SAMEDRAW_INLINE static U absorb(std::uint32_t state, U scaled_word) {
+    const U h = ((scaled_word << 15 | scaled_word >> 17) * 0x1b873593U) ^ state;
+    return (h << 13 | h >> 19) * 5U + 0xe6546b64U;
+  }
+
+  std::uint32_t state_;
+};
+
+SAMEDRAW_INLINE double uniform(std::uint32_t hash) { return (hash + 0.5) * 0x1p-32; }
+
+// Falls from 22.9 at hash 0 to -3.13 at the largest.
+SAMEDRAW_INLINE double gumbel(std::uint32_t hash) {
+  return -logarithm(-logarithm(1 - uniform(hash)));
+}
+
+// One row's draw. Scores are packed with ids like logits are, so the largest key wins.
+struct Draw {
+  Scale scale;
+  Noise noise;
+
+  // Below the top token's score whatever its hash, so a search can start from here.
+  SAMEDRAW_INLINE static Key opening_bid() { return last_key(-3.25F); }
+
+  [[nodiscard]] SAMEDRAW_INLINE Key score(float x, int id, std::uint32_t hash) const {
+    return make_key(saturate(scale.relative(x) + gumbel(hash)), id);
+  }
+
+  // A token with a logit of at most `x` loses to `best` unless its hash is below this, which is
+  // at most 2^32. It follows from u <= -ln(1 - u), with a margin far above the rounding errors.
+  [[nodiscard]] SAMEDRAW_INLINE std::uint64_t hash_limit(float x, Key best) const {
+    const float depth = x >= scale.top ? 0 : scale.gap(x) * scale.slope;
+    const float bits = depth - value_of(best) * static_cast<float>(kLog2E) + 32.01F;
+    if (!(bits >= -1)) return 0;
+    // Read as a float's bits, this follows the chords of 2^bits, which lie above the curve.
+    const auto chord = static_cast<std::int32_t>((lesser(bits, 32.0F) + 127) * 0x1p23F);
+    return lesser(truncate_term(bits_as<float>(chord)) + 1, std::uint64_t{1} << 32);
+  }
+
+  // The better of `best` and this token.
+  [[nodiscard]] SAMEDRAW_INLINE Key challenge(Key best, float x, int id, std::uint32_t hash) const {
+    return hash < hash_limit(x, best) ? greater(best, score(x, id, hash)) : best;
+  }
+};
+
+}  // namespace samedraw

@@ -1,0 +1,16 @@
+// The sizes that samedraw accepts. Anything larger is refused at the call that brings it.
+#pragma once
+
+namespace samedraw {
+
+// 2^22 tokens of mass 2^40 each still sum within 63 bits.
+inline constexpr int kMaxVocabSize = 1 << 22;
+inline constexpr int kMaxRequests = 1 << 20;
+// Rows of logits in one step, drafts and idle rows included.
+inline constexpr int kMaxRows = 1 << 22;
+inline constexpr int kMaxDrafts = 1 << 10;
+inline constexpr int kMaxModelLen = 1 << 28;
+// Ids in any one list of a request's parameters.
+inline constexpr int kMaxListSize = 1 << 22;
+
+}  // namespace samedraw

@@ -1,0 +1,131 @@
+// Writes a token's logprobs, rank, entropy and kept set to a `Table`.
+#pragma once
+
+#include "sampling/distribution.h"
+#include "sampling/jobs.h"
+
+namespace samedraw {
+
+// x / T as it is reported.
+SAMEDRAW_INLINE float tempered(float x, float temperature) {
+  return x == -kInfinity ? x : saturate(static_cast<double>(x) / temperature);
+}
+
+// Turns a stage's logits into the values that its mode reports.
+struct Valuer {
+  Scale scale;
+  bool logits;
+  double log_normaliser;
+
+  SAMEDRAW_INLINE float operator()(float x) const {
+    if (logits || x == -kInfinity) return tempered(x, scale.temperature);
+    return saturate(scale.relative(x) - log_normaliser);
+  }
+};
+
+// Fills every cell of a row that gives no token.
+template <class Team>
+SAMEDRAW_TEAM void report_nothing(Team& team, const Ask& ask, int vocab_size, const Table& table,
+                                  const Place& place, float own_value = -kInfinity) {
+  if (table.ids == nullptr) return;
+  const auto blank = [&](std::int32_t* ids, float* values, std::int64_t begin, int count) {
+    if (count == 0) return;
+    team.for_each(count, [&](int i) {
+      ids[begin + i] = 0;
+      if (values != nullptr) values[begin + i] = -kInfinity;
+    });
+  };
+  blank(table.ids, table.values, place.row * table.columns, table.columns);
+  blank(table.named_ids, table.named_values, place.named, ask.num_named);
+  blank(table.vocab_ids, table.vocab_values, place.vocab, ask.whole_vocab ? vocab_size : 0);
+  blank(table.kept_ids, nullptr, place.kept, ask.max_kept);
+  team.once([&] {
+    table.values[place.row * table.columns] = own_value;
+    table.ranks[place.row] = 0;
+    if (table.entropy != nullptr) table.entropy[place.row] = 0;
+    if (table.num_kept != nullptr) table.num_kept[place.row] = 0;
+  });
+}
+
+template <class Team>
+SAMEDRAW_TEAM void report_kept_set(const Distribution<Team>& kept, const Ask& ask,
+                                   const Table& table, const Place& place) {
+  Team& team = kept.team();
+  const int count = ask.max_kept > 0 ? kept.count() : 0;
+  team.once([&] { table.num_kept[place.row] = count; });
+  if (count == 0) return;
+  const std::span<const Key> keys = kept.sorted(lesser(count, ask.max_kept));
+  team.for_each(ask.max_kept,
+                [&](int i) { table.kept_ids[place.kept + i] = i < count ? id_of(keys[i]) : 0; });
+}
+
+// Columns past the request's own n hold id 0 and -inf.
+template <class Team>
+SAMEDRAW_TEAM void report_top(const Distribution<Team>& stage, const Valuer& value, int top_n,
+                              int columns, std::int32_t* ids, float* values) {
+  Team& team = stage.team();
+  const auto keys = top_n > 0 && !stage.empty() ? stage.sorted(top_n) : std::span<const Key>{};
+  const auto found = static_cast<int>(keys.size());
+  team.for_each(columns, [&](int i) {
+    ids[i] = i < found ? id_of(keys[i]) : 0;
+    values[i] = i < found ? value(value_of(keys[i])) : -kInfinity;
+  });
+  if (found == top_n) return;
+  team.once([&] {
+    for (int id = 0, column = found; column < top_n; ++id) {
+      if (stage.logit(id) == -kInfinity) ids[column++] = id;
+    }
+  });
+}
+
+template <class Team>
+SAMEDRAW_TEAM void report_vocab(const Distribution<Team>& stage, const Valuer& value,
+                                std::int32_t* ids, float* values) {
+  Team& team = stage.team();
+  const int size = stage.row().size;
+  Key* keys = team.scratch().long_list;
+  team.for_each(size, [&](int id) { keys[id] = make_key(stage.logit(id), id); });
+  team.sort(keys, size);
+  team.for_each(size, [&](int i) {
+    ids[i] = id_of(keys[i]);
+    values[i] = value(value_of(keys[i]));
+  });
+}
+
+// `stage` is the distribution that `ask.mode` names.
+template <class Team>
+SAMEDRAW_TEAM void report_token(Distribution<Team> stage, int token, const Ask& ask,
+                                const std::int32_t* named_ids, const Table& table,
+                                const Place& place) {
+  Team& team = stage.team();
+  const float logit = stage.logit(token);
+  const int rank = logit == -kInfinity ? stage.row().size : stage.count(logit);
+  const double entropy = ask.entropy && !stage.empty() ? stage.entropy() : 0;
+  if (ask.mode != LogprobsMode::raw_logits) stage.drop_outshone();
+  const bool logits =
+      ask.mode == LogprobsMode::raw_logits || ask.mode == LogprobsMode::processed_logits;
+  const Valuer value{stage.scale(), logits, logits || stage.empty() ? 0 : stage.log_normaliser()};
+
+  const std::int64_t own = place.row * table.columns;
+  team.once([&] {
+    table.ids[own] = token;
+    table.values[own] = value(stage.logit(token));
+    table.ranks[place.row] = rank;
+    if (table.entropy != nullptr) table.entropy[place.row] = static_cast<float>(entropy);
+  });
+  if (ask.num_named > 0) {
+    team.for_each(ask.num_named, [&](int i) {
+      table.named_ids[place.named + i] = named_ids[i];
+      table.named_values[place.named + i] = value(stage.logit(named_ids[i]));
+    });
+  }
+  if (table.columns > 1) {
+    report_top(stage, value, ask.top_n, table.columns - 1, table.ids + own + 1,
+               table.values + own + 1);
+  }
+  if (ask.whole_vocab) {
+    report_vocab(stage, value, table.vocab_ids + place.vocab, table.vocab_values + place.vocab);
+  }
+}
+
+}  // namespace samedraw

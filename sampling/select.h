@@ -1,0 +1,199 @@
+// Finds where a top-k, top-p or typical-p cut falls in a row, without sorting it.
+//
+// The cut lies in an interval of levels. Each round splits that interval, and weighs one part with
+// a pass over the row, until the cut is in a part small enough to list. The first split comes from
+// the tile maxima, which is all that a peaked row needs. Later ones come from a sample of the row.
+// Weights are integers, so the splits decide how long this takes and never what it finds.
+#pragma once
+
+#include "sampling/draw.h"
+#include "sampling/row.h"
+#include "sampling/ruler.h"
+#include "sampling/team.h"
+
+namespace samedraw {
+
+template <class Team>
+class Selection {
+ public:
+  // `total` is the weight of the ruler's band, or 0 if that is not known.
+  SAMEDRAW_TEAM Selection(Team& team, const Row& row, const Ruler& ruler, Mass need, Mass total)
+      : team_(team),
+        row_(row),
+        ruler_(ruler),
+        lo_(ruler.lowest()),
+        hi_(ruler.highest()),
+        need_(need),
+        total_(total) {}
+
+  // The highest level at which the weight reaches `need`, or the lowest level if none does.
+  SAMEDRAW_TEAM Level find() {
+    for (int round = 0; lo_ < hi_; ++round) {
+      const Split split = round == 0 ? split_by_tiles() : split_by_sample(round);
+      const auto parts = ruler_.between(split.lo, split.hi);
+      const Mass want = wanted(split.from_top);
+      const int count = split.small ? collect(parts) : kRoom + 1;
+      Mass weight = 0;
+      if (count <= kRoom) {
+        const Cut cut = select(team_.scratch().list, count, ruler_, split.from_top, want);
+        if (cut.total >= want) {
+          if (split.hi == ruler_.highest()) listed_ = count;
+          return cut.level;
+        }
+        weight = cut.total;
+      } else {
+        weight = weigh(parts);
+      }
+      if (total_ == 0 && weight < want) {
+        total_ = split.lo == lo_ ? weight : weigh(ruler_.between(lo_, hi_));
+        if (total_ < need_) break;
+      }
+      narrow(split, weight, weight >= want);
+    }
+    return lo_;
+  }
+
+  // How many keys `find` left in the team's list, if they include all that it took. Else -1.
+  [[nodiscard]] SAMEDRAW_TEAM int listed() const { return listed_; }
+
+ private:
+  static constexpr int kRoom = Team::kListSize;
+  static constexpr int kProbes = kRoom < 2048 ? kRoom : 2048;
+  // After this many rounds the interval is halved instead, which bounds the cost of any row.
+  static constexpr int kSampledRounds = 8;
+
+  // A part of the interval that shares one end with it.
+  struct Split {
+    Level lo;
+    Level hi;
+    bool from_top;
+    bool small;  // likely to fit the list
+  };
+
+  [[nodiscard]] SAMEDRAW_TEAM Split split_at(Level level, bool from_top, bool small) const {
+    // A part that is only weighed must be a proper one, or the round would learn nothing.
+    const Level margin = small ? 0 : 1;
+    if (from_top) return {lesser(greater(level, lo_ + margin), hi_), hi_, true, small};
+    return {lo_, greater(lesser(level, hi_ - margin), lo_), false, small};
+  }
+
+  // The weight up to and including the cut, counted from one end of the interval.
+  [[nodiscard]] SAMEDRAW_TEAM Mass wanted(bool from_top) const {
+    return from_top ? need_ : total_ - need_ + 1;
+  }
+
+  SAMEDRAW_TEAM void narrow(const Split& split, Mass weight, bool holds_cut) {
+    if (holds_cut) {
+      if (!split.from_top) need_ -= total_ - weight;
+      lo_ = split.lo;
+      hi_ = split.hi;
+      total_ = weight;
+    } else if (split.from_top) {
+      hi_ = split.lo - 1;
+      need_ -= weight;
+      total_ -= weight;
+    } else {
+      lo_ = split.hi + 1;
+      total_ -= weight;
+    }
+  }
+
+  // Each group of tiles holds a token as high as its maximum, so the maxima alone bound the cut.
+  SAMEDRAW_TEAM Split split_by_tiles() {
+    const int tiles = row_.tiles();
+    const Mass enough = ruler_.by_mass ? 256 : greater<Mass>(3 * need_, 32);
+    const auto groups = static_cast<int>(lesser<Mass>(enough, lesser(tiles, kProbes)));
+    Key* keys = team_.scratch().spare;
+    team_.for_each(groups, [=, tile_max = row_.tile_max](int group) {
+      float highest = -kInfinity;
+      for (int tile = group; tile < tiles; tile += groups)
+        highest = greater(highest, tile_max[tile]);
+      keys[group] = last_key(highest);
+    });
+    if (!ruler_.by_distance) {
+      const Cut cut = team_.select(keys, groups, ruler_, need_);
+      if (cut.total >= need_) return split_at(cut.level, true, true);
+    }
+    // No bound, but with the heaviest tokens set aside a sample describes the rest well.
+    const Key lowest = ~team_.max(groups, Key{0}, [=](int group) { return ~keys[group]; });
+    return split_at(ruler_.level(lowest), true, true);
+  }
+
+  SAMEDRAW_TEAM Split split_by_sample(int round) {
+    if (round > kSampledRounds) return split_at(hi_ - (hi_ - lo_) / 2, true, true);
+    const int stride = (row_.size + kProbes - 1) / kProbes;
+    Key* keys = team_.scratch().spare;
+    const int count = team_.compact(row_.size / stride, keys, [&, noise = Noise(0, round)](int i) {
+      const auto offset = static_cast<int>((std::uint64_t{noise.hash(i)} * stride) >> 32);
+      const Key key = row_.key(i * stride + offset);
+      const Level level = ruler_.level(key);
+      return ruler_.band.contains(key) && lo_ <= level && level <= hi_ ? key : 0;
+    });
+    if (count * stride <= kRoom / 4) return split_at(lo_, true, true);
+
+    // An estimate is the better, the nearer the end that it counts from.
+    const bool from_top = need_ <= total_ - need_;
+    const Mass want = wanted(from_top) / stride + 1;
+    const Cut estimate = select(keys, count, ruler_, from_top, want);
+    int rank = count / 2 + 1;
+    bool small = false;
+    if (estimate.total >= want) {
+      rank = static_cast<int>(team_.sum(count, [&](int i) {
+        const Level level = ruler_.level(keys[i]);
+        return from_top ? level >= estimate.level : level <= estimate.level;
+      }));
+      // Overshoots by 2.5 standard deviations, so that the part is likely to hold the cut.
+      const int padded =
+          rank + 2 + static_cast<int>(2.5F * __builtin_sqrtf(static_cast<float>(rank)));
+      small = padded * stride <= kRoom * 3 / 4;
+      if (!small) return split_at(estimate.level, from_top, false);
+      rank = padded;
+    }
+    if (rank > count) return split_at(lo_, true, true);
+    Ruler by_count = ruler_;
+    by_count.by_mass = false;
+    return split_at(select(keys, count, by_count, from_top, rank).level, from_top, small);
+  }
+
+  SAMEDRAW_TEAM Cut select(const Key* keys, int count, Ruler ruler, bool from_top, Mass want) {
+    ruler.flip = from_top ? 0 : ~Level{0};
+    const Cut cut = team_.select(keys, count, ruler, want);
+    return {cut.level ^ ruler.flip, cut.total};
+  }
+
+  SAMEDRAW_TEAM int collect(const std::array<Band, 2>& parts) {
+    int count = 0;
+    for (const Band& part : parts) {
+      if (part.empty() || count > kRoom) continue;
+      count += team_.collect(row_, part, team_.scratch().list + count, kRoom - count);
+    }
+    return count;
+  }
+
+  SAMEDRAW_TEAM Mass weigh(const std::array<Band, 2>& parts) {
+    Mass weight = 0;
+    for (const Band& whole : parts) {
+      const Band part = ruler_.by_mass ? whole.at_least(ruler_.scale.floor) : whole;
+      if (part.empty()) continue;
+      if (ruler_.by_mass && !ruler_.scale.infinite()) {
+        weight += team_.sum_terms(row_, part, MassTerm{ruler_.scale})[0];
+      } else {
+        const Mass each = ruler_.by_mass ? ruler_.scale.mass(kInfinity) : 1;
+        weight += each * team_.sum_terms(row_, part, CountTerm{})[0];
+      }
+    }
+    return weight;
+  }
+
+  Team& team_;
+  const Row& row_;
+  const Ruler& ruler_;
+  // The cut is in [lo_, hi_], whose tokens weigh total_, of which need_ are still to be taken.
+  Level lo_;
+  Level hi_;
+  Mass need_;
+  Mass total_;
+  int listed_ = -1;
+};
+
+}  // namespace samedraw
