@@ -49,6 +49,10 @@ struct Needs {
 
 inline constexpr int kShortList = 1024;
 
+inline bool needs_long_lists(const Ask& ask) {
+  return ask.whole_vocab || ask.top_n > kShortList || ask.max_kept > kShortList;
+}
+
 // Calls take effect in the order that they are made. Only `download` waits for the device. Making
 // a backend is cheap. One thread uses it at a time, but any may `download` or drop a buffer.
 class Backend {

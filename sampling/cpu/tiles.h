@@ -119,7 +119,7 @@ SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* ti
     row_unsigned_high = lane_max(unsigned_high, row_unsigned_high);
     // With its low 15 bits flipped a non-negative float falls as well, and stays below the others.
     const std::uint16_t code = lowest(bits_as<Halves>(high < 0 ? low : high ^ 0x7fff));
-    tile_max[tile] = widen(static_cast<T>(code ^ ((code >> 15) - 1 & 0x7fff)));
+    tile_max[tile] = widen(static_cast<T>(code ^ (((code >> 15) - 1) & 0x7fff)));
   }
   const Shorts nan = (row_high > static_cast<std::int16_t>(kInfinityBits)) |
                      (row_unsigned_high > static_cast<std::uint16_t>(kInfinityBits | 0x8000));

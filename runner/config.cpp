@@ -1,0 +1,60 @@
+#include "runner/config.h"
+
+#include <algorithm>
+
+#include "sampling/errors.h"
+#include "sampling/limits.h"
+
+namespace samedraw {
+namespace {
+
+std::uint64_t mix(std::uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+}  // namespace
+
+std::uint64_t seed_for_request(std::uint64_t runner_seed, std::string_view req_id) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : req_id) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return mix(mix(runner_seed) ^ hash);
+}
+
+void check_token_ids(std::string_view name, std::span<const std::int32_t> ids, int vocab_size) {
+  for (const std::int32_t id : ids) {
+    if (id < 0 || id >= vocab_size)
+      refuse(name, " has token id ", id, ", but ids must be in [0, ", vocab_size, ")");
+  }
+}
+
+void RunnerConfig::validate() const {
+  check_range("vocab_size", vocab_size, 1, kMaxVocabSize);
+  check_range("max_num_reqs", max_num_reqs, 1, kMaxRequests);
+  check_range("max_model_len", max_model_len, 1, kMaxModelLen);
+  check_token_ids("eos_token_ids", eos_token_ids, vocab_size);
+  check_token_ids("think_start_ids", think_start_ids, vocab_size);
+  check_token_ids("think_end_ids", think_end_ids, vocab_size);
+  check_token_ids("think_closing_ids", think_closing_ids, vocab_size);
+  if (think_start_ids.empty() != think_end_ids.empty() ||
+      (think_end_ids.empty() && !think_closing_ids.empty())) {
+    refuse("thinking markers need both think_start_ids and think_end_ids");
+  }
+  if (think_start_ids.empty()) return;
+  const TokenIds& closing = think_closing_ids.empty() ? think_end_ids : think_closing_ids;
+  const auto find = [&](const TokenIds& marker) {
+    return std::search(closing.begin(), closing.end(), marker.begin(), marker.end());
+  };
+  if (closing.end() - find(think_end_ids) != std::ssize(think_end_ids)) {
+    refuse("think_closing_ids must end with think_end_ids, and have them only there");
+  }
+  if (find(think_start_ids) != closing.end()) {
+    refuse(
+        "think_end_ids and think_closing_ids must not contain think_start_ids, which would start "
+        "the thinking again");
+  }
+}
+
+}  // namespace samedraw

@@ -1,0 +1,41 @@
+// What a runner is made with.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "sampling/backend.h"
+#include "sampling/params.h"
+
+namespace samedraw {
+
+struct RunnerConfig {
+  int vocab_size = 0;
+  int max_num_reqs = 256;
+  Device device = {};
+  TokenIds eos_token_ids = {};
+  // Seeds the requests that bring no seed. By default it comes from the operating system.
+  std::optional<std::uint64_t> seed = {};
+  // False leaves stopping to the engine: only an error ends a request.
+  bool stop = true;
+  int max_model_len = 1 << 20;
+  // The markers around a model's thinking, for `thinking_token_budget`.
+  TokenIds think_start_ids = {};
+  TokenIds think_end_ids = {};
+  // A longer phrase to force in place of the end marker. It must end with that marker.
+  TokenIds think_closing_ids = {};
+  // For the CPU. By default everything runs on the calling thread.
+  ThreadPool threads = {};
+  // Supplies the device memory of outputs. By default the backend does.
+  std::function<Buffer(std::size_t bytes)> allocate_output = {};
+
+  void validate() const;
+};
+
+// mix(mix(runner_seed) ^ fnv1a_64(req_id)), where mix is one step of SplitMix64.
+std::uint64_t seed_for_request(std::uint64_t runner_seed, std::string_view req_id);
+
+// Refuses an id outside [0, vocab_size).
+void check_token_ids(std::string_view name, std::span<const std::int32_t> ids, int vocab_size);
+
+}  // namespace samedraw

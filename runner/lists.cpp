@@ -1,0 +1,119 @@
+#include <algorithm>
+
+#include "runner/output.h"
+#include "sampling/order.h"
+
+namespace samedraw {
+namespace {
+
+// A buffer that the host can read.
+Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes) {
+  if (backend.on_host()) return buffer;
+  Buffer copy = make_cpu_backend()->allocate(bytes);
+  backend.download(copy.get(), buffer.get(), bytes);
+  return copy;
+}
+
+ScoredTokens pairs(const std::int32_t* ids, const float* values, std::int64_t count) {
+  ScoredTokens tokens(count);
+  for (std::int64_t i = 0; i < count; ++i) tokens[i] = {ids[i], values[i]};
+  return tokens;
+}
+
+ScoredTokens finite_pairs(const std::int32_t* ids, const float* values, int count) {
+  return pairs(ids, values, std::find(values, values + count, -kInfinity) - values);
+}
+
+TokenLogprobs read_row(const Table& table, const Place& place, const Ask& ask, int vocab_size) {
+  const std::int64_t own = place.row * table.columns;
+  TokenLogprobs token;
+  token.token_id = table.ids[own];
+  token.logprob = table.values[own];
+  token.rank = table.ranks[place.row];
+  token.top = ask.whole_vocab
+                  ? finite_pairs(table.vocab_ids + place.vocab, table.vocab_values + place.vocab,
+                                 vocab_size)
+                  : finite_pairs(table.ids + own + 1, table.values + own + 1, ask.top_n);
+  token.named =
+      pairs(table.named_ids + place.named, table.named_values + place.named, ask.num_named);
+  if (ask.entropy) token.entropy = table.entropy[place.row];
+  if (ask.max_kept > 0) {
+    const std::int32_t* kept = table.kept_ids + place.kept;
+    token.kept_token_ids.emplace(kept,
+                                 kept + std::clamp(table.num_kept[place.row], 0, ask.max_kept));
+    token.kept_overflow = table.num_kept[place.row] > ask.max_kept;
+  }
+  return token;
+}
+
+std::string describe(Fault fault, const RequestInfo& request) {
+  switch (fault) {
+    case Fault::no_finite_logit:
+      return "no token is left to sample: every logit is NaN or -inf";
+    case Fault::all_masked:
+      return "no token is left to sample: the request's masks and edits removed them all";
+    case Fault::processor_failed:
+      return "a logits processor failed: " + request.processor_error;
+    case Fault::history_full:
+      return "the history has reached max_model_len";
+    case Fault::not_prepared:
+      return "the history has no room: call prepare before each replay of a captured step";
+    case Fault::bad_token:
+      return "append was given a token id outside the vocabulary, or a count outside its row";
+    default:
+      return "unknown fault";
+  }
+}
+
+}  // namespace
+
+std::vector<std::optional<TokenLogprobs>> Scores::tolists() const {
+  const Buffer host = on_host(*backend, buffer, shape.bytes());
+  const Table table = shape.at(host.get());
+  std::vector<std::optional<TokenLogprobs>> tokens(shape.rows);
+  for (std::int64_t row = 0; row < shape.rows; ++row) {
+    if (table.ranks[row] != 0)
+      tokens[row] = read_row(table, Place{}.after(row, ask, vocab_size), ask, vocab_size);
+  }
+  return tokens;
+}
+
+Lists Output::tolists() const {
+  const Buffer host = on_host(*backend, buffer, manifest->bytes());
+  const Outcomes outcomes = manifest->outcomes_at(host.get());
+  const Table table = manifest->table_at(host.get());
+  const int vocab_size = manifest->vocab_size;
+  Lists lists;
+  lists.req_ids.reserve(manifest->entries.size());
+  lists.sampled_token_ids.reserve(manifest->entries.size());
+  lists.logprobs.reserve(manifest->entries.size());
+  for (std::size_t i = 0; i < manifest->entries.size(); ++i) {
+    const Manifest::Entry& entry = manifest->entries[i];
+    if (!entry.request) continue;
+    const RequestInfo& request = *entry.request;
+    const int count = std::clamp(outcomes.num_sampled[i], 0, entry.rows);
+    const std::int32_t* tokens = outcomes.token_ids + i * outcomes.max_tokens;
+    lists.req_ids.push_back(request.id);
+    lists.sampled_token_ids.emplace_back(tokens, tokens + count);
+    lists.finish_reasons.push_back(outcomes.finish[i]);
+    lists.num_nans.push_back(outcomes.num_nans[i]);
+    if (outcomes.finish[i] == FinishReason::error)
+      lists.errors[request.id] = describe(outcomes.fault[i], request);
+
+    auto& logprobs = lists.logprobs.emplace_back();
+    if (request.ask.logprobs) {
+      logprobs.emplace(count);
+      for (int row = 0; row < count; ++row) {
+        (*logprobs)[row] = read_row(table, entry.place.after(row, request.ask, vocab_size),
+                                    request.ask, vocab_size);
+      }
+    }
+    if (request.prompt_scores && count > 0 && outcomes.output_start[i] == 0) {
+      auto& prompt = lists.prompt_logprobs[request.id] = request.prompt_scores->tolists();
+      prompt.insert(prompt.begin(), request.prompt_length - prompt.size(), std::nullopt);
+    }
+  }
+  return lists;
+}
+
+}  // namespace samedraw

@@ -1,0 +1,85 @@
+// A step's results where they were computed: one block of device memory, and what it holds.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runner/lists.h"
+#include "sampling/backend.h"
+
+namespace samedraw {
+
+// The sizes of a `Table`'s arrays. Every cell is 4 bytes.
+struct TableShape {
+  std::int64_t rows = 0;
+  int columns = 0;  // 0 if no row reports anything
+  bool entropy = false;
+  // The lengths of the flat arrays.
+  std::int64_t named = 0;
+  std::int64_t vocab = 0;
+  std::int64_t kept = 0;
+
+  // Makes room for `count` more rows, and returns the place of the first.
+  Place add_rows(std::int64_t count, const Ask& ask, int vocab_size);
+  [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] Table at(std::byte* base) const;
+  bool operator==(const TableShape&) const = default;
+};
+
+// Reports on given tokens, a row each.
+struct Scores {
+  std::shared_ptr<Backend> backend;
+  Buffer buffer;
+  int vocab_size = 0;
+  Ask ask;
+  TableShape shape;
+
+  [[nodiscard]] Table table() const { return shape.at(buffer.get()); }
+  // Empty for a row that was not scored. Waits for the device.
+  [[nodiscard]] std::vector<std::optional<TokenLogprobs>> tolists() const;
+};
+
+// What the host knows of a request. Outputs share it, so a change makes a new one.
+struct RequestInfo {
+  std::string id;
+  Ask ask;
+  std::string processor_error;
+  // The scores of the last `prompt_scores->shape.rows` prompt tokens, until they are delivered.
+  std::shared_ptr<const Scores> prompt_scores;
+  int prompt_length = 0;
+};
+
+// Describes an output's memory: first the `Outcomes`, then the `Table`.
+struct Manifest {
+  struct Entry {
+    std::shared_ptr<const RequestInfo> request;  // null for an idle row
+    int rows = 1;
+    Place place;
+  };
+
+  int vocab_size = 0;
+  std::vector<Entry> entries;
+  int max_tokens = 1;
+  TableShape shape;
+
+  void add(std::shared_ptr<const RequestInfo> request, int rows);
+  [[nodiscard]] std::size_t outcomes_bytes() const;
+  [[nodiscard]] std::size_t bytes() const { return outcomes_bytes() + shape.bytes(); }
+  [[nodiscard]] Outcomes outcomes_at(std::byte* base) const;
+  [[nodiscard]] Table table_at(std::byte* base) const { return shape.at(base + outcomes_bytes()); }
+};
+
+// Copies share the memory. Later steps leave it alone, unless they are given it as `out`.
+struct Output {
+  std::shared_ptr<Backend> backend;
+  Buffer buffer;
+  std::shared_ptr<const Manifest> manifest;
+
+  [[nodiscard]] Outcomes outcomes() const { return manifest->outcomes_at(buffer.get()); }
+  [[nodiscard]] Table table() const { return manifest->table_at(buffer.get()); }
+  // Waits for the device.
+  [[nodiscard]] Lists tolists() const;
+};
+
+}  // namespace samedraw

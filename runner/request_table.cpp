@@ -1,0 +1,101 @@
+#include "runner/request_table.h"
+
+#include <atomic>
+#include <numeric>
+#include <utility>
+
+#include "sampling/errors.h"
+
+namespace samedraw {
+
+RequestTable::RequestTable(const RunnerConfig& config, std::shared_ptr<Backend> backend)
+    : config_(config),
+      backend_(std::move(backend)),
+      slots_(backend_->allocate(sizeof(Slot) * config.max_num_reqs)),
+      states_(backend_->allocate(sizeof(SlotState) * config.max_num_reqs)),
+      records_(config.max_num_reqs),
+      free_slots_(config.max_num_reqs) {
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void RequestTable::add(std::string_view id, std::span<const std::int32_t> prompt,
+                       const SamplingParams& params, std::span<const std::int32_t> output,
+                       std::optional<std::uint32_t> position) {
+  if (contains(id)) refuse("request '", id, "' was already added");
+  if (free_slots_.empty()) {
+    refuse("cannot add request '", id,
+           "': the runner is full, with max_num_reqs = ", config_.max_num_reqs);
+  }
+  static std::atomic<std::uint64_t> serials = 0;
+  auto record = std::make_unique<Record>(
+      Record{StoredRequest(config_, backend_, id, prompt, params, output, position), ++serials,
+             std::ssize(prompt) + std::ssize(output)});
+  const int slot = free_slots_.back();
+  backend_->upload(as<Slot>(slots_) + slot, &record->request.slot(), sizeof(Slot));
+  backend_->upload(as<SlotState>(states_) + slot, &record->request.initial_state(),
+                   sizeof(SlotState));
+  slot_by_id_.emplace(id, slot);
+  records_[slot] = std::move(record);
+  free_slots_.pop_back();
+}
+
+void RequestTable::remove(std::string_view id) {
+  const int slot = slot_of(id);
+  slot_by_id_.erase(slot_by_id_.find(id));
+  records_[slot].reset();
+  free_slots_.push_back(slot);
+}
+
+int RequestTable::slot_of(std::string_view id) const {
+  const auto found = slot_by_id_.find(id);
+  if (found == slot_by_id_.end())
+    refuse("unknown request '", id, "': it was never added, or was removed");
+  return found->second;
+}
+
+std::vector<int> RequestTable::slots_of(const std::vector<ReqId>& ids) {
+  ++lookups_;
+  std::vector<int> slots(ids.size(), -1);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    if (const ReqId& id = ids[i]) {
+      slots[i] = slot_of(*id);
+      if (std::exchange(record(slots[i])->last_lookup, lookups_) == lookups_) {
+        refuse("request '", *id, "' is repeated in req_ids");
+      }
+    }
+  }
+  return slots;
+}
+
+std::int64_t RequestTable::length_at_most(int slot) const {
+  return backend_->on_host() ? as<SlotState>(states_)[slot].length : record(slot)->length_bound;
+}
+
+void RequestTable::reserve(int slot, int count) {
+  Record& entry = *record(slot);
+  const std::int64_t length =
+      std::min<std::int64_t>(length_at_most(slot) + count, config_.max_model_len);
+  if (entry.request.reserve(length))
+    backend_->upload(as<Slot>(slots_) + slot, &entry.request.slot(), sizeof(Slot));
+  entry.length_bound = length;
+  entry.last_reserved = count;
+}
+
+TokenIds RequestTable::output_token_ids(int slot) const {
+  SlotState state{};
+  backend_->download(&state, as<SlotState>(states_) + slot, sizeof state);
+  const Slot& stored = record(slot)->request.slot();
+  TokenIds output(state.length - stored.prompt_length);
+  if (!output.empty())
+    backend_->download(output.data(), stored.history.tokens + stored.prompt_length,
+                       4 * output.size());
+  return output;
+}
+
+std::size_t RequestTable::memory_bytes() const {
+  std::size_t bytes = (sizeof(Slot) + sizeof(SlotState)) * config_.max_num_reqs;
+  for (const auto& [id, slot] : slot_by_id_) bytes += record(slot)->request.memory_bytes();
+  return bytes;
+}
+
+}  // namespace samedraw

@@ -1,0 +1,65 @@
+// Which request has which slot, and the tables of slots in the backend's memory.
+#pragma once
+
+#include <unordered_map>
+
+#include "runner/runner.h"
+#include "runner/stored_request.h"
+
+namespace samedraw {
+
+class RequestTable {
+ public:
+  struct Record {
+    StoredRequest request;
+    // Tells this request from others that have had its slot.
+    std::uint64_t serial;
+    // The history is no longer than this. The host never waits for a device to learn more.
+    std::int64_t length_bound;
+    // What the latest `reserve` allowed for, which may not have run yet.
+    int last_reserved = 0;
+    std::uint64_t last_lookup = 0;
+  };
+
+  RequestTable(const RunnerConfig& config, std::shared_ptr<Backend> backend);
+
+  void add(std::string_view id, std::span<const std::int32_t> prompt, const SamplingParams& params,
+           std::span<const std::int32_t> output, std::optional<std::uint32_t> position);
+  void remove(std::string_view id);
+
+  [[nodiscard]] int size() const { return static_cast<int>(slot_by_id_.size()); }
+  [[nodiscard]] bool contains(std::string_view id) const { return slot_by_id_.contains(id); }
+  [[nodiscard]] int slot_of(std::string_view id) const;
+  // -1 for an idle row. Refuses an id that is unknown or repeated.
+  std::vector<int> slots_of(const std::vector<ReqId>& ids);
+  // Null for a free slot.
+  [[nodiscard]] Record* record(int slot) const { return slot < 0 ? nullptr : records_[slot].get(); }
+
+  // The real length where the host can read it, else the bound.
+  [[nodiscard]] std::int64_t length_at_most(int slot) const;
+  // Makes room for `count` more tokens.
+  void reserve(int slot, int count);
+  // Waits for the device.
+  [[nodiscard]] TokenIds output_token_ids(int slot) const;
+
+  [[nodiscard]] Slots slots() const {
+    return {as<Slot>(slots_), as<SlotState>(states_), config_.vocab_size};
+  }
+  [[nodiscard]] std::size_t memory_bytes() const;
+
+ private:
+  const RunnerConfig& config_;
+  std::shared_ptr<Backend> backend_;
+  Buffer slots_;
+  Buffer states_;
+  std::vector<std::unique_ptr<Record>> records_;
+  std::vector<int> free_slots_;
+
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  std::unordered_map<std::string, int, Hash, std::equal_to<>> slot_by_id_;
+  std::uint64_t lookups_ = 0;
+};
+
+}  // namespace samedraw

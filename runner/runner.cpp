@@ -1,0 +1,225 @@
+#include "runner/runner.h"
+
+#include <atomic>
+#include <cmath>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "runner/stepper.h"
+#include "sampling/errors.h"
+#include "sampling/limits.h"
+
+namespace samedraw {
+namespace {
+
+// A mutex that refuses the thread that holds it, which is then inside a logits processor.
+class Turn {
+ public:
+  void lock() {
+    if (holder_ == std::this_thread::get_id())
+      refuse("a logits processor cannot call its own runner");
+    mutex_.lock();
+    holder_ = std::this_thread::get_id();
+  }
+
+  void unlock() {
+    holder_ = std::thread::id();
+    mutex_.unlock();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
+};
+
+RunnerConfig completed(RunnerConfig config) {
+  config.validate();
+  if (!config.seed) {
+    std::random_device entropy("/dev/urandom");
+    config.seed = std::uint64_t{entropy()} << 32 | entropy();
+  }
+  return config;
+}
+
+// Where the host can read the tokens, bad ones are refused. On a GPU they fail their request.
+void check_appended(const std::vector<int>& slots, const IntMatrix& token_ids,
+                    const std::int32_t* counts, int vocab_size) {
+  for (std::int64_t i = 0; i < token_ids.rows; ++i) {
+    if (slots[i] < 0) continue;
+    const std::int64_t count = counts == nullptr ? token_ids.columns : counts[i];
+    check_range("each of counts", count, 0, token_ids.columns);
+    check_token_ids("token_ids", {token_ids.row(i), static_cast<std::size_t>(count)}, vocab_size);
+  }
+}
+
+}  // namespace
+
+struct Runner::State {
+  explicit State(RunnerConfig given)
+      : config(completed(std::move(given))),
+        backend(make_backend(config.device, config.threads)),
+        requests(config, backend),
+        stepper(config, backend, requests) {
+    backend->reserve({config.vocab_size});
+  }
+
+  RunnerConfig config;
+  std::shared_ptr<Backend> backend;
+  RequestTable requests;
+  Stepper stepper;
+  Turn turn;
+};
+
+Runner::Runner(RunnerConfig config) : state_(std::make_unique<State>(std::move(config))) {}
+Runner::Runner(Runner&&) noexcept = default;
+Runner& Runner::operator=(Runner&&) noexcept = default;
+Runner::~Runner() = default;
+
+void Runner::add_request(std::string_view req_id, std::span<const std::int32_t> prompt_token_ids,
+                         const SamplingParams& params,
+                         std::span<const std::int32_t> output_token_ids,
+                         std::optional<std::uint32_t> position) {
+  const std::scoped_lock lock(state_->turn);
+  state_->requests.add(req_id, prompt_token_ids, params, output_token_ids, position);
+}
+
+void Runner::remove_request(std::string_view req_id) {
+  const std::scoped_lock lock(state_->turn);
+  state_->requests.remove(req_id);
+}
+
+Output Runner::step(const std::vector<ReqId>& req_ids, const Logits& logits, const RunOptions& run,
+                    const PrepareOptions& prepare) {
+  const std::scoped_lock lock(state_->turn);
+  return state_->stepper.run(state_->stepper.prepare(req_ids, prepare), logits, run);
+}
+
+std::shared_ptr<const Batch> Runner::prepare(const std::vector<ReqId>& req_ids,
+                                             const PrepareOptions& options) {
+  const std::scoped_lock lock(state_->turn);
+  return state_->stepper.prepare(req_ids, options);
+}
+
+Output Runner::run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
+                   const RunOptions& options) {
+  const std::scoped_lock lock(state_->turn);
+  return state_->stepper.run(batch, logits, options);
+}
+
+void Runner::append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
+                    const std::int32_t* counts) {
+  const std::scoped_lock lock(state_->turn);
+  RequestTable& requests = state_->requests;
+  Backend& backend = *state_->backend;
+  const std::vector<int> slots = requests.slots_of(req_ids);
+  if (token_ids.rows != std::ssize(slots))
+    refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
+  check_range("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
+  if (backend.on_host()) check_appended(slots, token_ids, counts, config().vocab_size);
+  if (slots.empty()) return;
+  state_->stepper.unstage();
+  for (const int slot : slots) {
+    if (slot >= 0) requests.reserve(slot, static_cast<int>(token_ids.columns));
+  }
+  const Buffer slot_ids = uploaded<std::int32_t>(backend, slots);
+  backend.run(UpdateJob{requests.slots(), static_cast<int>(slots.size()),
+                        as<std::int32_t>(slot_ids), token_ids, counts, -1, 0});
+}
+
+void Runner::truncate(std::string_view req_id, int output_len) {
+  const std::scoped_lock lock(state_->turn);
+  RequestTable& requests = state_->requests;
+  const int slot = requests.slot_of(req_id);
+  RequestTable::Record& record = *requests.record(slot);
+  const int prompt_length = record.request.slot().prompt_length;
+  check_range("output_len", output_len, 0, requests.length_at_most(slot) - prompt_length);
+  if (output_len == 0 && !record.request.info()->prompt_scores)
+    record.request.reset_prompt_scores();
+  const int length = prompt_length + output_len;
+  state_->backend->run(UpdateJob{requests.slots(), 1, nullptr, {}, nullptr, slot, length});
+  record.length_bound = length + record.last_reserved;
+}
+
+void Runner::score_prompt(std::string_view req_id, const Logits& logits, int start) {
+  const std::scoped_lock lock(state_->turn);
+  StoredRequest& request = state_->requests.record(state_->requests.slot_of(req_id))->request;
+  if (!request.wants_prompt_scores()) {
+    refuse("request '", req_id, "' asks for neither prompt_logprobs nor prompt_logprob_token_ids");
+  }
+  check_logits(logits, config().vocab_size);
+  const int prompt_length = request.slot().prompt_length;
+  if (start < 0 || start + logits.rows > prompt_length) {
+    refuse("a chunk of ", logits.rows, " rows at start ", start,
+           " does not fit in the prompt of request '", req_id, "', which has ", prompt_length,
+           " tokens");
+  }
+  request.score_prompt(logits, start);
+}
+
+std::vector<TracedStage> Runner::trace(std::string_view req_id, const Logits& logits,
+                                       const IntMatrix& grammar_bitmask) {
+  const std::scoped_lock lock(state_->turn);
+  Backend& backend = *state_->backend;
+  const std::size_t vocab_size = config().vocab_size;
+  const Buffer rows = backend.allocate(4 * vocab_size * kNumStages);
+  backend.fill(rows.get(), ~0U, vocab_size * kNumStages);  // a NaN marks a stage that did not apply
+  state_->stepper.run(state_->stepper.prepare({req_id}, {}), logits,
+                      {.grammar_bitmask = grammar_bitmask, .commit = false}, as<float>(rows));
+  std::vector<TracedStage> stages;
+  const auto add = [&](Stage stage) {
+    std::vector<float> row(vocab_size);
+    backend.download(row.data(), as<float>(rows) + static_cast<int>(stage) * vocab_size,
+                     4 * vocab_size);
+    if (!std::isnan(row[0])) stages.push_back({stage, std::move(row)});
+  };
+  for (int stage = 0; stage < kFirstFilter; ++stage) add(static_cast<Stage>(stage));
+  const Filters& filters =
+      state_->requests.record(state_->requests.slot_of(req_id))->request.slot().filters;
+  for (int i = 0; i < filters.count; ++i) add(filters.order[i]);
+  return stages;
+}
+
+TokenIds Runner::output_token_ids(std::string_view req_id) const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->requests.output_token_ids(state_->requests.slot_of(req_id));
+}
+
+void Runner::set_stream(void* stream) {
+  const std::scoped_lock lock(state_->turn);
+  state_->backend->set_stream(stream);
+}
+
+const RunnerConfig& Runner::config() const { return state_->config; }
+
+int Runner::size() const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->requests.size();
+}
+
+bool Runner::contains(std::string_view req_id) const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->requests.contains(req_id);
+}
+
+std::size_t Runner::memory_bytes() const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->requests.memory_bytes() + state_->stepper.memory_bytes();
+}
+
+std::size_t Runner::scratch_bytes() const {
+  const std::scoped_lock lock(state_->turn);
+  return state_->backend->scratch_bytes();
+}
+
+void check_logits(const Logits& logits, int vocab_size) {
+  check_range("the number of rows of logits", logits.rows, 0, INT32_MAX);
+  if (logits.rows > 0 && logits.data == nullptr)
+    refuse("logits has ", logits.rows, " rows but no data");
+  if (logits.rows > 1 && logits.stride != 0 && std::abs(logits.stride) < vocab_size) {
+    refuse("logits has a row stride of ", logits.stride, ", which is less than the vocabulary's ",
+           vocab_size);
+  }
+}
+
+}  // namespace samedraw

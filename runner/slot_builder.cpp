@@ -1,0 +1,227 @@
+#include "runner/slot_builder.h"
+
+#include <algorithm>
+
+#include "sampling/filters.h"
+#include "sampling/float_mode.h"
+
+namespace samedraw {
+namespace {
+
+// Counts beyond any history all act alike.
+int capped(Int count) { return static_cast<int>(std::min<Int>(count, kUnbounded)); }
+int window_of(Int last_n) { return last_n < 0 ? kUnbounded : capped(last_n); }
+
+TokenIds sorted_set(TokenIds ids) {
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+  return ids;
+}
+
+bool is_on(Stage stage, const SamplingParams& params, int vocab_size) {
+  switch (stage) {
+    case Stage::top_n_sigma:
+      return params.top_n_sigma > 0;
+    case Stage::min_p:
+      return params.min_p > 0;
+    case Stage::top_k:
+      return params.top_k > 0 && params.top_k < vocab_size;
+    case Stage::top_p:
+      return params.top_p < 1 || params.top_p_decay < 1;
+    case Stage::typical_p:
+      return params.typical_p < 1;
+    case Stage::epsilon_cutoff:
+      return params.epsilon_cutoff > 0;
+    case Stage::eta_cutoff:
+      return params.eta_cutoff > 0;
+    case Stage::xtc:
+      return params.xtc_probability > 0;
+    default:
+      return stage == Stage::temperature;
+  }
+}
+
+Filters filters_of(const SamplingParams& params, int vocab_size) {
+  Filters filters{
+      .greedy = params.temperature < kLeastTemperature,
+      .count = 0,
+      .order = {},
+      .temperature = static_cast<float>(params.temperature),
+      .top_k = capped(params.top_k),
+      .top_p_reset_id = capped(params.top_p_reset_id.value_or(-1)),
+      .top_p = params.top_p,
+      .top_p_decay = params.top_p_decay,
+      .top_p_min = params.top_p_min,
+      .min_p = params.min_p,
+      .top_n_sigma = params.top_n_sigma,
+      .typical_p = params.typical_p,
+      .epsilon_cutoff = params.epsilon_cutoff,
+      .eta_cutoff = params.eta_cutoff,
+      .xtc_probability = params.xtc_probability,
+      .xtc_threshold = params.xtc_threshold,
+      .dynatemp_range = params.dynatemp_range,
+      .dynatemp_exponent = params.dynatemp_exponent,
+  };
+  const auto add = [&](Stage stage) {
+    auto* end = filters.order.begin() + filters.count;
+    if (!filters.greedy && is_on(stage, params, vocab_size) &&
+        std::find(filters.order.begin(), end, stage) == end) {
+      filters.order[filters.count++] = stage;
+    }
+  };
+  for (const Stage stage : params.filter_order) add(stage);
+  for (int stage = kFirstFilter; stage < kNumStages; ++stage) add(static_cast<Stage>(stage));
+  return filters;
+}
+
+Ask ask_of(const SamplingParams& params, const Filters& filters, int vocab_size) {
+  Ask ask = ask_for(params.logprobs, params.logprob_token_ids, vocab_size);
+  ask.mode = params.logprobs_mode;
+  ask.entropy = params.return_entropy;
+  if (params.return_sampling_mask) {
+    const bool bounded = !filters.greedy && is_on(Stage::top_k, params, vocab_size);
+    ask.max_kept = std::min(capped(params.max_kept_tokens), bounded ? filters.top_k : vocab_size);
+  }
+  ask.logprobs = ask.logprobs || ask.entropy || ask.max_kept > 0;
+  return ask;
+}
+
+Penalties penalties_of(const SamplingParams& params) {
+  Penalties by{false, static_cast<float>(params.repetition_penalty),
+               static_cast<float>(params.frequency_penalty),
+               static_cast<float>(params.presence_penalty),
+               window_of(params.penalty_last_n.value_or(0))};
+  by.on =
+      (by.repetition != 1 || by.frequency != 0 || by.presence != 0) && params.penalty_last_n != 0;
+  return by;
+}
+
+}  // namespace
+
+Ask ask_for(std::optional<Int> top_n, const TokenIds& named_ids, int vocab_size) {
+  return {.logprobs = top_n || !named_ids.empty(),
+          .whole_vocab = top_n == -1,
+          .top_n = static_cast<int>(std::clamp<Int>(top_n.value_or(0), 0, vocab_size)),
+          .num_named = static_cast<int>(named_ids.size())};
+}
+
+SlotBuilder::SlotBuilder(const RunnerConfig& config, const SamplingParams& params,
+                         std::string_view req_id, int prompt_length) {
+  const StandardFloatMode mode;
+  slot_.seed = params.seeded() ? static_cast<std::uint64_t>(*params.seed)
+                               : seed_for_request(*config.seed, req_id);
+  slot_.position_offset = ~0U;
+  slot_.prompt_length = prompt_length;
+  slot_.max_model_len = config.max_model_len;
+  slot_.filters = filters_of(params, config.vocab_size);
+  slot_.ask = ask_of(params, slot_.filters, config.vocab_size);
+  pack(slot_.named_ids, params.logprob_token_ids);
+  pack(slot_.forced_ids, params.trace_decode_token_ids);
+  add_edits(config, params);
+  add_stopping(config, params);
+}
+
+void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& params) {
+  TokenIds bias_ids;
+  std::vector<std::int32_t> bias_bits;
+  for (const auto& [id, bias] : params.logit_bias) {
+    bias_ids.push_back(id);
+    bias_bits.push_back(bits_as<std::int32_t>(static_cast<float>(bias)));
+  }
+  pack(slot_.bias_ids, bias_ids);
+  pack(slot_.bias_values, bias_bits);
+
+  slot_.penalties = penalties_of(params);
+
+  if (const auto multiplier = static_cast<float>(params.dry_multiplier); multiplier > 0) {
+    const auto base = static_cast<float>(params.dry_base);
+    const int max_exponent = base > 1 ? capped(static_cast<Int>(88.72 / logarithm(base))) : 0;
+    slot_.dry = {window_of(params.dry_penalty_last_n),
+                 capped(params.dry_allowed_length),
+                 max_exponent,
+                 multiplier,
+                 base,
+                 {}};
+    pack(slot_.dry.breakers, sorted_set(params.dry_breaker_ids));
+  }
+
+  if (params.allowed_token_ids) {
+    std::vector<std::int32_t> bitmap(words_for(config.vocab_size));
+    for (const int id : *params.allowed_token_ids)
+      bitmap[id / 32] |= static_cast<std::int32_t>(bit_of(id));
+    pack(slot_.allowed, bitmap);
+  }
+
+  TokenIds word_ids;
+  std::vector<std::int32_t> word_ends;
+  for (const TokenIds& word : params.bad_words_token_ids) {
+    word_ids.insert(word_ids.end(), word.begin(), word.end());
+    word_ends.push_back(static_cast<std::int32_t>(word_ids.size()));
+  }
+  pack(slot_.bad_word_ids, word_ids);
+  pack(slot_.bad_word_ends, word_ends);
+
+  slot_.ngram = {capped(params.no_repeat_ngram_size),
+                 window_of(params.no_repeat_ngram_window.value_or(-1)),
+                 {}};
+  pack(slot_.ngram.exempt, sorted_set(params.no_repeat_ngram_exempt_ids));
+
+  if (params.thinking_token_budget) {
+    slot_.thinking.budget = capped(*params.thinking_token_budget);
+    pack(slot_.thinking.start, config.think_start_ids);
+    pack(slot_.thinking.end, config.think_end_ids);
+    pack(slot_.thinking.closing,
+         config.think_closing_ids.empty() ? config.think_end_ids : config.think_closing_ids);
+  }
+}
+
+void SlotBuilder::add_stopping(const RunnerConfig& config, const SamplingParams& params) {
+  Stopping& stop = slot_.stopping;
+  stop.on = config.stop;
+  const Int max_tokens = capped(params.max_tokens.value_or(kUnbounded));
+  stop.max_length = std::min(capped(slot_.prompt_length + max_tokens), config.max_model_len);
+
+  TokenIds ids = sorted_set(params.stop_token_ids);
+  const auto own = static_cast<int>(ids.size());
+  for (const int eos : sorted_set(config.eos_token_ids)) {
+    if (!std::binary_search(ids.begin(), ids.begin() + own, eos)) ids.push_back(eos);
+  }
+  stop.num_stop_ids = params.ignore_eos ? own : static_cast<int>(ids.size());
+  stop.min_tokens = ids.empty() ? 0 : capped(params.min_tokens);
+  pack(stop.ids, ids);
+
+  if (const auto& rule = params.repetition_detection) {
+    stop.min_pattern_size = std::max(capped(rule->min_pattern_size), 1);
+    stop.max_pattern_size = capped(rule->max_pattern_size);
+    stop.min_count = capped(rule->min_count);
+  }
+}
+
+template <class Pointer>
+void SlotBuilder::pack(Pointer& field, const std::vector<std::int32_t>& values) {
+  if (values.empty()) return;
+  bind_fields_.emplace_back(
+      [&field, offset = arrays_.size(), size = values.size()](const std::int32_t* base) {
+        if constexpr (std::is_same_v<Pointer, IdSpan>) {
+          field = {base + offset, size};
+        } else {
+          field = reinterpret_cast<Pointer>(base + offset);
+        }
+      });
+  arrays_.insert(arrays_.end(), values.begin(), values.end());
+}
+
+const Slot& SlotBuilder::slot_at(const std::int32_t* base) {
+  for (const auto& bind : bind_fields_) bind(base);
+  return slot_;
+}
+
+Needs needs_of(const Slot& slot, int vocab_size) {
+  const bool edits = !slot.bias_ids.empty() || slot.penalties.on || slot.dry.window > 0 ||
+                     slot.allowed != nullptr || !slot.bad_word_ends.empty() ||
+                     slot.ngram.size > 0 || !slot.thinking.start.empty() ||
+                     slot.stopping.min_tokens > 0;
+  return {vocab_size, 0, edits, slot.dry.window > 0 || needs_long_lists(slot.ask)};
+}
+
+}  // namespace samedraw

@@ -1,0 +1,42 @@
+// Turns a request's parameters into a `Slot`.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "runner/config.h"
+
+namespace samedraw {
+
+// What `logprobs` or `prompt_logprobs`, and the named ids that go with it, ask for.
+Ask ask_for(std::optional<Int> top_n, const TokenIds& named_ids, int vocab_size);
+
+class SlotBuilder {
+ public:
+  // `params` are valid for `config`, which has its seed.
+  SlotBuilder(const RunnerConfig& config, const SamplingParams& params, std::string_view req_id,
+              int prompt_length);
+  SlotBuilder(const SlotBuilder&) = delete;
+  SlotBuilder& operator=(const SlotBuilder&) = delete;
+
+  // All the arrays that the slot points to, other than its history, end to end.
+  [[nodiscard]] const std::vector<std::int32_t>& arrays() const { return arrays_; }
+  // The slot, for a copy of `arrays()` at `base`. It has no history yet.
+  const Slot& slot_at(const std::int32_t* base);
+
+ private:
+  void add_stopping(const RunnerConfig& config, const SamplingParams& params);
+  void add_edits(const RunnerConfig& config, const SamplingParams& params);
+
+  template <class Pointer>
+  void pack(Pointer& field, const std::vector<std::int32_t>& values);
+
+  Slot slot_{};
+  std::vector<std::int32_t> arrays_;
+  std::vector<std::function<void(const std::int32_t*)>> bind_fields_;
+};
+
+// Whether steps of this slot use those parts of the scratch memory.
+Needs needs_of(const Slot& slot, int vocab_size);
+
+}  // namespace samedraw

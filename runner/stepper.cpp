@@ -1,0 +1,248 @@
+#include "runner/stepper.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "sampling/errors.h"
+#include "sampling/limits.h"
+#include "sampling/row.h"
+
+namespace samedraw {
+namespace {
+
+void check_drafts(const std::vector<ReqId>& req_ids, const PrepareOptions& options,
+                  int vocab_size) {
+  if (!options.draft_token_ids.empty() && !options.num_drafts.empty()) {
+    refuse("num_drafts goes with drafts in a tensor, not with drafts in lists");
+  }
+  const std::size_t given = std::max(options.draft_token_ids.size(), options.num_drafts.size());
+  if (given != 0 && given != req_ids.size()) {
+    refuse("drafts are given for ", given, " requests, but req_ids has ", req_ids.size());
+  }
+  for (const TokenIds& drafts : options.draft_token_ids)
+    check_token_ids("draft_token_ids", drafts, vocab_size);
+}
+
+int count_drafts(const PrepareOptions& options, std::size_t entry, bool idle) {
+  std::int64_t count = 0;
+  if (!options.draft_token_ids.empty()) count = std::ssize(options.draft_token_ids[entry]);
+  if (!options.num_drafts.empty()) count = options.num_drafts[entry];
+  check_range("a request's number of drafts", count, 0, kMaxDrafts);
+  if (idle && count > 0)
+    refuse("entry ", entry, " of req_ids is an idle row, which cannot have drafts");
+  return static_cast<int>(count);
+}
+
+void set_width(TableShape& shape, int width) {
+  check_range("logprobs_width", width, 0, kMaxVocabSize);
+  if (1 + width < shape.columns) {
+    refuse("logprobs_width is ", width, ", but a request asks for ", shape.columns - 1,
+           " logprobs");
+  }
+  shape.columns = 1 + width;
+}
+
+// Gives `manifest` the layout that a captured launch writes.
+void fit_into(Manifest& manifest, const Manifest& room) {
+  const TableShape& need = manifest.shape;
+  const TableShape& have = room.shape;
+  if (manifest.entries.size() != room.entries.size() || need.rows != have.rows) {
+    refuse("out is for ", room.entries.size(), " entries and ", have.rows,
+           " rows, but this batch has ", manifest.entries.size(), " and ", need.rows,
+           "; pad it with idle rows");
+  }
+  const auto check = [](const char* what, std::int64_t needed, std::int64_t held) {
+    if (needed > held)
+      refuse("out has room for ", held, " ", what, ", but this batch needs ", needed);
+  };
+  check("tokens per request", manifest.max_tokens, room.max_tokens);
+  check("columns of logprobs", need.columns, have.columns);
+  check("entropies", need.entropy ? need.rows : 0, have.entropy ? have.rows : 0);
+  check("named logprobs", need.named, have.named);
+  check("whole-vocabulary logprobs", need.vocab, have.vocab);
+  check("kept ids", need.kept, have.kept);
+  manifest.max_tokens = room.max_tokens;
+  manifest.shape = have;
+}
+
+void check_out(const Output* out, const Backend& backend) {
+  if (out != nullptr && out->backend && out->backend->device() != backend.device()) {
+    refuse("out is on ", out->backend->device().name(), ", but the runner is on ",
+           backend.device().name());
+  }
+}
+
+}  // namespace
+
+Stepper::Stepper(const RunnerConfig& config, std::shared_ptr<Backend> backend,
+                 RequestTable& requests)
+    : config_(config),
+      backend_(std::move(backend)),
+      requests_(requests),
+      staging_pointer_(backend_->allocate(sizeof(void*))) {}
+
+std::shared_ptr<const Batch> Stepper::prepare(const std::vector<ReqId>& req_ids,
+                                              const PrepareOptions& options) {
+  check_drafts(req_ids, options, config_.vocab_size);
+  check_out(options.out, *backend_);
+  auto batch = std::make_shared<Batch>();
+  auto manifest = std::make_shared<Manifest>();
+  batch->owner = this;
+  batch->slots = requests_.slots_of(req_ids);
+  batch->serials.resize(req_ids.size());
+  batch->host_drafts = options.draft_token_ids;
+  manifest->vocab_size = config_.vocab_size;
+  manifest->entries.reserve(req_ids.size());
+  for (std::size_t i = 0; i < req_ids.size(); ++i) {
+    const RequestTable::Record* record = requests_.record(batch->slots[i]);
+    const int drafts = count_drafts(options, i, record == nullptr);
+    manifest->add(record == nullptr ? nullptr : record->request.info(), 1 + drafts);
+    check_range("a step's number of rows", manifest->shape.rows, 0, kMaxRows);
+    if (record == nullptr) continue;
+    batch->serials[i] = record->serial;
+    if (record->request.has_processors()) batch->processed_rows += 1 + drafts;
+    if (!options.num_drafts.empty())
+      batch->max_device_drafts = std::max(batch->max_device_drafts, drafts);
+  }
+  if (options.logprobs_width) set_width(manifest->shape, *options.logprobs_width);
+  if (options.out != nullptr) {
+    if (!options.out->manifest) refuse("prepare's out must come from an earlier run");
+    if (batch->processed_rows > 0)
+      refuse("a step with logits processors cannot be replayed into out");
+    fit_into(*manifest, *options.out->manifest);
+  }
+  batch->manifest = std::move(manifest);
+  stage(batch);
+  if (options.out != nullptr) options.out->manifest = batch->manifest;
+  return batch;
+}
+
+void Stepper::stage(const std::shared_ptr<const Batch>& batch) {
+  staged_.reset();
+  const std::vector<Manifest::Entry>& entries = batch->manifest->entries;
+  backend_->reserve({config_.vocab_size, batch->manifest->shape.rows});
+  std::size_t drafts_at = entries.size() * sizeof(Entry);
+  std::size_t bytes = drafts_at;
+  for (const TokenIds& drafts : batch->host_drafts) bytes += 4 * drafts.size();
+  if (bytes > staging_bytes_) {
+    const std::size_t room = std::max(2 * bytes, config_.max_num_reqs * sizeof(Entry));
+    Buffer grown = backend_->allocate(room);
+    const void* address = grown.get();
+    backend_->upload(staging_pointer_.get(), &address, sizeof address);
+    staging_ = std::move(grown);
+    staging_bytes_ = room;
+  }
+
+  host_staging_.resize(bytes);
+  int processed_rows = 0;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    Entry entry{batch->slots[i], entries[i].rows - 1, nullptr, -1, entries[i].place};
+    if (entry.slot >= 0) {
+      requests_.reserve(entry.slot, entries[i].rows);
+      if (requests_.record(entry.slot)->request.has_processors()) {
+        entry.processed_row = std::exchange(processed_rows, processed_rows + entries[i].rows);
+      }
+    }
+    if (!batch->host_drafts.empty() && entry.num_drafts > 0) {
+      const TokenIds& drafts = batch->host_drafts[i];
+      entry.drafts = reinterpret_cast<const std::int32_t*>(staging_.get() + drafts_at);
+      std::memcpy(&host_staging_[drafts_at], drafts.data(), 4 * drafts.size());
+      drafts_at += 4 * drafts.size();
+    }
+    std::memcpy(&host_staging_[i * sizeof entry], &entry, sizeof entry);
+  }
+  if (bytes > 0) backend_->upload(staging_.get(), host_staging_.data(), bytes);
+  staged_ = batch;
+}
+
+void Stepper::check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const {
+  if (batch.owner != this) refuse("this batch was prepared by another runner");
+  const Manifest& manifest = *batch.manifest;
+  for (std::size_t i = 0; i < batch.slots.size(); ++i) {
+    const RequestTable::Record* record =
+        batch.slots[i] < config_.max_num_reqs ? requests_.record(batch.slots[i]) : nullptr;
+    if (batch.slots[i] >= 0 && (record == nullptr || record->serial != batch.serials[i])) {
+      refuse("request '", manifest.entries[i].request->id,
+             "' was removed after this batch was prepared");
+    }
+  }
+  const std::int64_t rows = manifest.shape.rows;
+  if (logits.rows != rows) {
+    refuse("logits has ", logits.rows, " rows, but the step needs ", rows,
+           ": one for each entry of req_ids and each draft");
+  }
+  check_logits(logits, config_.vocab_size);
+  const IntMatrix& grammar = options.grammar_bitmask;
+  const int words = words_for(config_.vocab_size);
+  if ((grammar.data != nullptr || grammar.rows > 0 || grammar.columns > 0) &&
+      (grammar.rows != rows || grammar.columns < words)) {
+    refuse("grammar_bitmask has shape [", grammar.rows, ", ", grammar.columns, "], but must have ",
+           rows, " rows of at least ", words, " words");
+  }
+  const IntMatrix& drafts = options.draft_token_ids;
+  if (batch.max_device_drafts > 0 &&
+      (drafts.data == nullptr || drafts.rows != std::ssize(batch.slots) ||
+       drafts.columns < batch.max_device_drafts)) {
+    refuse("draft_token_ids has shape [", drafts.rows, ", ", drafts.columns,
+           "], but num_drafts needs ", batch.slots.size(), " rows of at least ",
+           batch.max_device_drafts, " ids");
+  }
+  check_out(options.out, *backend_);
+  if (batch.processed_rows > 0 && backend_->capturing())
+    refuse("a step with logits processors cannot be captured in a graph");
+}
+
+// A request's prompt scores or error message may be newer than the batch.
+std::shared_ptr<const Manifest> Stepper::current_manifest(const Batch& batch) const {
+  std::shared_ptr<Manifest> updated;
+  for (std::size_t i = 0; i < batch.slots.size(); ++i) {
+    const RequestTable::Record* record = requests_.record(batch.slots[i]);
+    if (record == nullptr || record->request.info() == batch.manifest->entries[i].request) continue;
+    if (!updated) updated = std::make_shared<Manifest>(*batch.manifest);
+    updated->entries[i].request = record->request.info();
+  }
+  return updated ? updated : batch.manifest;
+}
+
+Buffer Stepper::output_memory(std::size_t bytes, const Output* given) const {
+  if (given != nullptr && given->manifest && given->manifest->bytes() == bytes)
+    return given->buffer;
+  return config_.allocate_output ? config_.allocate_output(bytes) : backend_->allocate(bytes);
+}
+
+Output Stepper::run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
+                    const RunOptions& options, float* trace) {
+  if (!batch) refuse("run needs a batch from prepare");
+  check_run(*batch, logits, options);
+  const bool capturing = backend_->capturing();
+  if (staged_ != batch && !capturing) stage(batch);
+  if (options.grammar_bitmask.data != nullptr) backend_->reserve({config_.vocab_size, 0, true});
+
+  Output out{backend_, output_memory(batch->manifest->bytes(), options.out), batch->manifest};
+  StepJob job{};
+  job.slots = requests_.slots();
+  job.entries = as<const Entry*>(staging_pointer_);
+  job.num_entries = static_cast<int>(batch->slots.size());
+  job.mode = options.commit ? StepMode::commit : StepMode::peek;
+  job.logits = logits;
+  job.grammar = options.grammar_bitmask;
+  job.drafts = options.draft_token_ids;
+  job.outcomes = out.outcomes();
+  job.table = out.table();
+  job.trace = trace;
+  const Buffer processed =
+      batch->processed_rows > 0 ? run_processors(*backend_, requests_, *batch, job) : nullptr;
+  out.manifest = current_manifest(*batch);
+  if (job.num_entries > 0) backend_->run(job);
+
+  const bool committed = options.commit && !capturing;
+  if (committed) staged_.reset();
+  for (const int slot : batch->slots) {
+    if (slot >= 0) requests_.record(slot)->request.hand_over_prompt_scores(committed);
+  }
+  if (options.out != nullptr) *options.out = out;
+  return out;
+}
+
+}  // namespace samedraw

@@ -1,0 +1,55 @@
+// Checks, stages and launches steps.
+#pragma once
+
+#include "runner/request_table.h"
+
+namespace samedraw {
+
+struct Batch {
+  std::shared_ptr<const Manifest> manifest;
+  // By entry.
+  std::vector<int> slots;
+  std::vector<std::uint64_t> serials;
+  std::vector<TokenIds> host_drafts;  // or empty
+  int max_device_drafts = 0;
+  // Rows of requests that have logits processors.
+  int processed_rows = 0;
+  const void* owner = nullptr;
+};
+
+class Stepper {
+ public:
+  Stepper(const RunnerConfig& config, std::shared_ptr<Backend> backend, RequestTable& requests);
+
+  std::shared_ptr<const Batch> prepare(const std::vector<ReqId>& req_ids,
+                                       const PrepareOptions& options);
+  Output run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
+             const RunOptions& options, float* trace = nullptr);
+
+  // The room that the staged batch was given may be gone.
+  void unstage() { staged_.reset(); }
+  [[nodiscard]] std::size_t memory_bytes() const { return staging_bytes_; }
+
+ private:
+  void check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const;
+  void stage(const std::shared_ptr<const Batch>& batch);
+  [[nodiscard]] std::shared_ptr<const Manifest> current_manifest(const Batch& batch) const;
+  [[nodiscard]] Buffer output_memory(std::size_t bytes, const Output* given) const;
+
+  const RunnerConfig& config_;
+  std::shared_ptr<Backend> backend_;
+  RequestTable& requests_;
+  // The staged entries and then their drafts; and a cell that points at them, which never moves.
+  Buffer staging_;
+  std::size_t staging_bytes_ = 0;
+  Buffer staging_pointer_;
+  std::vector<std::byte> host_staging_;
+  // The batch in `staging_`, as long as its requests have room for one more run of it.
+  std::shared_ptr<const Batch> staged_;
+};
+
+// Has the backend write out the edited rows of the requests with logits processors, runs those on
+// the host, and points `job` at the results, which last as long as the returned buffer.
+Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& batch, StepJob& job);
+
+}  // namespace samedraw

@@ -1,0 +1,217 @@
+#include "runner/stored_request.h"
+
+#include <algorithm>
+
+#include "runner/slot_builder.h"
+#include "sampling/errors.h"
+#include "sampling/history.h"
+#include "sampling/team.h"
+
+namespace samedraw {
+namespace {
+
+// The lengths of a history's arrays, which share one block.
+struct HistoryShape {
+  int tokens;
+  int counted;
+  int matches;
+
+  HistoryShape(const Slot& slot, int capacity, int vocab_size)
+      : tokens(capacity),
+        counted(slot.penalties.on ? std::min(capacity, vocab_size) : 0),
+        matches(std::min(capacity, match_window(slot))) {}
+
+  [[nodiscard]] std::size_t cells() const { return std::size_t{2} * counted + tokens + matches; }
+
+  [[nodiscard]] History at(std::int32_t* base) const {
+    std::int32_t* ids = base + tokens;
+    std::int32_t* counts = ids + counted;
+    return {tokens, base, ids, counts, matches > 0 ? counts + counted : nullptr};
+  }
+};
+
+// Fills in the penalties' counts, by id so that a step reads the logits in order.
+int count_tokens(const Slot& slot, int length, int vocab_size) {
+  thread_local std::vector<std::int32_t> counts;
+  counts.assign(vocab_size, 0);
+  const History& history = slot.history;
+  const int window = slot.penalties.window;
+  for (int i = window > 0 ? std::max(length - window, 0) : 0; i < length; ++i) {
+    const int token = history.tokens[i];
+    if (token >= 0) counts[token] = window == 0 && i < slot.prompt_length ? 1 : counts[token] + 2;
+  }
+  int size = 0;
+  SerialTeam<>::for_each_where(
+      vocab_size, [data = counts.data()](int id) { return data[id] != 0; },
+      [&](int id) {
+        history.counted_ids[size] = id;
+        history.counts[size++] = counts[id];
+      });
+  return size;
+}
+
+void check_request(const RunnerConfig& config, std::size_t prompt_length,
+                   const SamplingParams& params, std::span<const std::int32_t> output) {
+  params.validate(config.vocab_size);
+  check_token_ids("output_token_ids", output, config.vocab_size);
+  if (prompt_length + output.size() > static_cast<std::size_t>(config.max_model_len)) {
+    refuse("the prompt and output have ", prompt_length + output.size(),
+           " tokens, but max_model_len is ", config.max_model_len);
+  }
+  if (params.thinking_token_budget && config.think_start_ids.empty()) {
+    refuse("thinking_token_budget needs a runner with think_start_ids and think_end_ids");
+  }
+}
+
+}  // namespace
+
+StoredRequest::StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend> backend,
+                             std::string_view id, std::span<const std::int32_t> prompt,
+                             const SamplingParams& params, std::span<const std::int32_t> output,
+                             std::optional<std::uint32_t> position)
+    : backend_(std::move(backend)),
+      vocab_size_(config.vocab_size),
+      processors_(params.logits_processors) {
+  check_request(config, prompt.size(), params, output);
+  const auto prompt_length = static_cast<int>(prompt.size());
+  SlotBuilder builder(config, params, id, prompt_length);
+  arrays_ = uploaded<std::int32_t>(*backend_, builder.arrays());
+  arrays_bytes_ = 4 * builder.arrays().size();
+  slot_ = builder.slot_at(as<std::int32_t>(arrays_));
+  upload_history(builder.slot_at(builder.arrays().data()), prompt, output);
+  if (position)
+    slot_.position_offset = *position - static_cast<std::uint32_t>(initial_state_.length);
+  info_ =
+      std::make_shared<RequestInfo>(RequestInfo{std::string(id), slot_.ask, {}, {}, prompt_length});
+  if (has_processors()) prompt_for_processors_.assign(prompt.begin(), prompt.end());
+
+  prompt_ask_ = ask_for(params.prompt_logprobs, params.prompt_logprob_token_ids, vocab_size_);
+  const bool logits = params.logprobs_mode == LogprobsMode::raw_logits ||
+                      params.logprobs_mode == LogprobsMode::processed_logits;
+  prompt_ask_.mode = logits ? LogprobsMode::raw_logits : LogprobsMode::raw_logprobs;
+  prompt_named_ids_ = uploaded<std::int32_t>(*backend_, params.prompt_logprob_token_ids);
+  first_scored_ =
+      static_cast<int>(std::min<Int>(std::max<Int>(params.prompt_logprob_start, 1), prompt_length));
+  if (output.empty()) reset_prompt_scores();
+
+  Needs needs = needs_of(slot_, vocab_size_);
+  needs.edits = needs.edits || has_processors();
+  needs.long_lists = needs.long_lists || needs_long_lists(prompt_ask_);
+  backend_->reserve(needs);
+}
+
+void StoredRequest::upload_history(const Slot& host_slot, std::span<const std::int32_t> prompt,
+                                   std::span<const std::int32_t> output) {
+  const auto length = static_cast<int>(prompt.size() + output.size());
+  const HistoryShape shape(slot_, std::max(capacity_for(length), length), vocab_size_);
+  std::vector<std::int32_t> cells(shape.cells());
+  std::transform(prompt.begin(), prompt.end(), cells.begin(),
+                 [&](int id) { return id >= 0 && id < vocab_size_ ? id : -1; });
+  std::copy(output.begin(), output.end(), cells.begin() + std::ssize(prompt));
+
+  Slot slot = host_slot;
+  slot.history = shape.at(cells.data());
+  SlotState state{};
+  state.length = length;
+  if (slot.penalties.on) state.num_counted = count_tokens(slot, length, vocab_size_);
+  SerialTeam<> team;
+  Request request(team, slot, state);
+  request.rescan();
+  request.judge();
+  initial_state_ = request.state();
+
+  history_ = uploaded<std::int32_t>(*backend_, cells);
+  slot_.history = shape.at(as<std::int32_t>(history_));
+}
+
+int StoredRequest::capacity_for(std::int64_t length) const {
+  const int limit = slot_.stopping.on ? slot_.stopping.max_length : slot_.max_model_len;
+  return static_cast<int>(std::min<std::int64_t>(length + length / 4 + 256, limit));
+}
+
+bool StoredRequest::reserve(std::int64_t length) {
+  const History old = slot_.history;
+  if (length <= old.capacity || capacity_for(length) <= old.capacity) return false;
+  const HistoryShape from(slot_, old.capacity, vocab_size_);
+  const HistoryShape to(slot_, capacity_for(length), vocab_size_);
+  Buffer buffer = backend_->allocate(4 * to.cells());
+  const History grown = to.at(as<std::int32_t>(buffer));
+  const auto move = [&](std::int32_t* History::*array, std::size_t cells) {
+    if (cells > 0) backend_->copy(grown.*array, old.*array, 4 * cells);
+  };
+  move(&History::tokens, from.tokens);
+  move(&History::counted_ids, from.counted);
+  move(&History::counts, from.counted);
+  move(&History::matches, from.matches);
+  history_ = std::move(buffer);
+  slot_.history = grown;
+  return true;
+}
+
+std::size_t StoredRequest::memory_bytes() const {
+  return arrays_bytes_ +
+         4 * (HistoryShape(slot_, slot_.history.capacity, vocab_size_).cells() +
+              prompt_ask_.num_named) +
+         (info_->prompt_scores ? info_->prompt_scores->shape.bytes() : 0);
+}
+
+bool StoredRequest::process(std::span<const std::int32_t> output, std::span<float> row) {
+  try {
+    for (const LogitsProcessor& processor : processors_)
+      processor(prompt_for_processors_, output, row);
+    return true;
+  } catch (const std::exception& error) {
+    auto info = std::make_shared<RequestInfo>(*info_);
+    info->processor_error = error.what();
+    info_ = std::move(info);
+    return false;
+  }
+}
+
+void StoredRequest::set_prompt_scores(std::shared_ptr<const Scores> scores) {
+  auto info = std::make_shared<RequestInfo>(*info_);
+  info->prompt_scores = std::move(scores);
+  info_ = std::move(info);
+  prompt_scores_shared_ = false;
+}
+
+void StoredRequest::reset_prompt_scores() {
+  if (!wants_prompt_scores()) return;
+  TableShape shape;
+  shape.add_rows(slot_.prompt_length - first_scored_, prompt_ask_, vocab_size_);
+  Buffer buffer = backend_->allocate(shape.bytes());
+  backend_->fill(buffer.get(), 0, shape.bytes() / 4);
+  set_prompt_scores(std::make_shared<Scores>(
+      Scores{backend_, std::move(buffer), vocab_size_, prompt_ask_, shape}));
+}
+
+void StoredRequest::hand_over_prompt_scores(bool delivered) {
+  if (!info_->prompt_scores) return;
+  prompt_scores_shared_ = true;
+  if (delivered) set_prompt_scores(nullptr);
+}
+
+void StoredRequest::score_prompt(const Logits& logits, int start) {
+  // Row r scores token start + r + 1.
+  const int begin = std::max(start + 1, first_scored_);
+  const int end = std::min(start + 1 + static_cast<int>(logits.rows), slot_.prompt_length);
+  if (!info_->prompt_scores || begin >= end) return;
+  if (prompt_scores_shared_) {
+    auto copy = std::make_shared<Scores>(*info_->prompt_scores);
+    copy->buffer = backend_->allocate(copy->shape.bytes());
+    backend_->copy(copy->buffer.get(), info_->prompt_scores->buffer.get(), copy->shape.bytes());
+    set_prompt_scores(std::move(copy));
+  }
+  ScoreJob job{};
+  job.vocab_size = vocab_size_;
+  job.logits = {logits.row(begin - start - 1), logits.dtype, end - begin, logits.stride};
+  job.token_ids = slot_.history.tokens + begin;
+  job.ask = prompt_ask_;
+  job.named_ids = as<std::int32_t>(prompt_named_ids_);
+  job.table = info_->prompt_scores->table();
+  job.place = Place{}.after(begin - first_scored_, prompt_ask_, vocab_size_);
+  backend_->reserve({vocab_size_, job.logits.rows});
+  backend_->run(job);
+}
+
+}  // namespace samedraw

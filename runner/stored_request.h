@@ -1,0 +1,74 @@
+// The host's record of a request, which owns the request's device memory.
+#pragma once
+
+#include "runner/config.h"
+#include "runner/output.h"
+
+namespace samedraw {
+
+class StoredRequest {
+ public:
+  // Checks the request and uploads its arrays. `position` overrides that of the next draw.
+  StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend> backend, std::string_view id,
+                std::span<const std::int32_t> prompt, const SamplingParams& params,
+                std::span<const std::int32_t> output, std::optional<std::uint32_t> position);
+
+  [[nodiscard]] const Slot& slot() const { return slot_; }
+  [[nodiscard]] const SlotState& initial_state() const { return initial_state_; }
+  [[nodiscard]] const std::shared_ptr<const RequestInfo>& info() const { return info_; }
+  [[nodiscard]] std::size_t memory_bytes() const;
+
+  // Makes room for a history of `length` tokens. If this returns true, `slot()` has changed.
+  bool reserve(std::int64_t length);
+
+  [[nodiscard]] bool has_processors() const { return !processors_.empty(); }
+  // Runs the logits processors on a row. If one fails, keeps its message and returns false.
+  bool process(std::span<const std::int32_t> output, std::span<float> row);
+
+  // Scores the prompt tokens that follow positions `start` onward, which the caller has checked.
+  void score_prompt(const Logits& logits, int start);
+  [[nodiscard]] bool wants_prompt_scores() const { return prompt_ask_.logprobs; }
+  // Starts with no token scored.
+  void reset_prompt_scores();
+  // After a step: its output shares the scores, and if it was committed they are delivered.
+  void hand_over_prompt_scores(bool delivered);
+
+ private:
+  void upload_history(const Slot& host_slot, std::span<const std::int32_t> prompt,
+                      std::span<const std::int32_t> output);
+  [[nodiscard]] int capacity_for(std::int64_t length) const;
+  void set_prompt_scores(std::shared_ptr<const Scores> scores);
+
+  std::shared_ptr<Backend> backend_;
+  int vocab_size_;
+  Slot slot_{};
+  SlotState initial_state_{};
+  Buffer arrays_;
+  std::size_t arrays_bytes_ = 0;
+  Buffer history_;
+  std::shared_ptr<const RequestInfo> info_;
+
+  std::vector<LogitsProcessor> processors_;
+  TokenIds prompt_for_processors_;
+
+  Ask prompt_ask_;
+  Buffer prompt_named_ids_;
+  int first_scored_ = 1;
+  bool prompt_scores_shared_ = false;
+};
+
+// Copies host values to a new buffer.
+template <class T>
+Buffer uploaded(Backend& backend, std::span<const T> values) {
+  if (values.empty()) return {};
+  Buffer buffer = backend.allocate(values.size_bytes());
+  backend.upload(buffer.get(), values.data(), values.size_bytes());
+  return buffer;
+}
+
+template <class T>
+T* as(const Buffer& buffer) {
+  return reinterpret_cast<T*>(buffer.get());
+}
+
+}  // namespace samedraw
