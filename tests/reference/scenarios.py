@@ -119,7 +119,7 @@ def _controls(rng, vocab_size, common):
             {
                 "dry_multiplier": one([0.3, 0.8, 5]),
                 "dry_base": one([1, 1.1, 1.75, 1.75, 1e10]),
-                "dry_allowed_length": one([1, 2, 2, 4]),
+                "dry_allowed_length": one([0, 1, 2, 2, 4]),
                 "dry_penalty_last_n": one([-1, -1, 0, 6, 40]),
                 "dry_breaker_ids": one([None, ids(2)]),
             },
@@ -183,15 +183,18 @@ class Scenario:
         self._padding, self._margin = rng.choice([0, 0, 1, 64]), rng.choice([0, 0, 3])
         # Histories, id lists and the likeliest tokens share a few ids, so that the controls bite.
         self.common = [self.vocab_size - 1, *(rng.randrange(self.vocab_size) for _ in range(5))]
-        markers = rng.sample(sorted(set(self.common)), min(len(set(self.common)), 4))
-        start, end = markers[: rng.choice([1, 2])], markers[2:][: rng.choice([1, 2])] or markers[:1]
         self.options = {
             "seed": rng.getrandbits(63),
             "eos_token_ids": rng.sample(self.common, rng.choice([0, 0, 1])),
-            "think_start_ids": start if len(markers) > 2 else end,
-            "think_end_ids": end,
-            "think_closing_ids": rng.choice([[], [rng.randrange(self.vocab_size), *end]]),
         }
+        distinct = sorted(set(self.common))
+        if len(distinct) >= 4:
+            a, b, c, d = rng.sample(distinct, 4)
+            start, end = rng.choice([([a], [b]), ([a, b], [c]), ([a], [b, c]), ([a, b], [b, c])])
+            self.options |= {"think_start_ids": start, "think_end_ids": end}
+            self.options["think_closing_ids"] = rng.choice([[], [d, d, *end]])
+        else:
+            without = [*without, "thinking_token_budget"]
         self.requests, self._traits = {}, {}
         for index in range(num_requests):
             self.requests[f"r{index}"] = self._request(rng, prompt_lengths, without, params or {})
