@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(samedraw VERSION ${version} LANGUAGES CXX)
+
+string(COMPARE NOTEQUAL "${SKBUILD}" "" built_by_pip)
+option(SAMEDRAW_PYTHON "Build the Python extension" ${built_by_pip})
+option(SAMEDRAW_TESTS "Build the tests and the examples" OFF)
+option(SAMEDRAW_WERROR "Treat warnings as errors" OFF)
+option(SAMEDRAW_EMULATE_AVX512 "Build the 16-lane kernels for AVX2, to test them anywhere" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Results are the same on every processor only if the compiler fuses and reorders nothing.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-fast-math;-fno-math-errno;-Wall;-Wextra>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${SAMEDRAW_WERROR}>>:-Werror>")
+
+find_package(Threads REQUIRED)
+
+add_library(samedraw STATIC
+  runner/config.cpp
+  runner/lists.cpp
+  runner/output.cpp
+  runner/processors.cpp
+  runner/request_table.cpp
+  runner/runner.cpp
+  runner/slot_builder.cpp
+  runner/stateless.cpp
+  runner/stepper.cpp
+  runner/stored_request.cpp
+  sampling/backend.cpp
+  sampling/no_cuda.cpp
+  sampling/params.cpp)
+add_library(samedraw::samedraw ALIAS samedraw)
+target_compile_features(samedraw PUBLIC cxx_std_20)
+target_include_directories(samedraw PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+target_link_libraries(samedraw PUBLIC Threads::Threads)
+
+include(cmake/cpu.cmake)
+
+if(SAMEDRAW_PYTHON)
+  include(cmake/python.cmake)
+endif()
+
+if(SAMEDRAW_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

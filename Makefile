@@ -1,0 +1,52 @@
+# Each target makes .venv, and installs and builds what it needs.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/dev
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+ifeq ($(shell command -v uv),)
+INSTALL := $(BIN)/python -m pip install --quiet
+else
+INSTALL := uv pip install --quiet --python $(BIN)/python
+endif
+
+CXX_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu'))
+
+.PHONY: build demo test lint format bench clean
+
+$(VENV)/installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+build: $(VENV)/installed
+	$(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+		--config-settings build-dir=$(BUILD) --config-settings cmake.define.SAMEDRAW_TESTS=ON
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
+	$(BIN)/python -m pytest
+
+lint: build
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python ci/tidy.py $(BUILD)
+
+format: $(VENV)/installed
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+bench: build
+	$(BIN)/samedraw bench
+
+clean:
+	rm -rf build

@@ -1,0 +1,32 @@
+#include "bindings/module.h"
+
+#include <pybind11/stl.h>
+
+#include "sampling/isa.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace samedraw;          // NOLINT(google-build-using-namespace)
+  using namespace samedraw::python;  // NOLINT(google-build-using-namespace)
+
+  py::register_local_exception_translator(
+      [](std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+        try {
+          if (thrown) std::rethrow_exception(thrown);
+        } catch (Interrupted& interrupted) {
+          interrupted.error.restore();
+        }
+      });
+
+  module.attr("version") = SAMEDRAW_VERSION;
+  module.attr("built_for_torch") = built_for_torch();
+  module.attr("nccl") = false;
+  module.def("cuda_archs", cuda_archs);
+  module.def("supported_isas", supported_isas);
+  module.def("active_isa", active_isa);
+  module.def("set_isa", set_isa);
+
+  bind_params(module);
+  bind_output(module);
+  bind_runner(module);
+  bind_stateless(module);
+}

@@ -1,0 +1,32 @@
+// The parts of the extension module samedraw._C. The Python package wraps them.
+#pragma once
+
+#include "bindings/tensors.h"
+#include "bindings/values.h"
+
+namespace samedraw::python {
+
+void bind_params(py::module_& module);
+void bind_output(py::module_& module);
+void bind_runner(py::module_& module);
+void bind_stateless(py::module_& module);
+
+// From the dict that samedraw.runner.runner_options makes.
+RunnerConfig config_from(const py::dict& options);
+// From `draft_token_ids` (None, a mapping or a tensor), `num_drafts` and `logprobs_width`.
+PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py::handle num_drafts,
+                                    py::handle logprobs_width);
+
+// Calls `callable(prompt ids, output ids, row)`, taking the GIL as it needs to.
+LogitsProcessor processor_from(py::handle callable);
+
+// Carries KeyboardInterrupt and the like out of a logits processor, past the code that would fail
+// only its request.
+struct Interrupted {
+  py::error_already_set error;
+};
+
+// A samedraw.Lists.
+py::object lists_to_python(const Lists& lists);
+
+}  // namespace samedraw::python

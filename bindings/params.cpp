@@ -1,0 +1,176 @@
+// SamplingParams to and from Python, field by field from the table in sampling/params.h.
+#include "sampling/params.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/module.h"
+#include "sampling/errors.h"
+
+namespace samedraw::python {
+namespace {
+
+void read(py::handle value, Name name, double& out) { out = float_from(value, name); }
+void read(py::handle value, Name name, Int& out) { out = int_from(value, name); }
+void read(py::handle value, Name name, bool& out) { out = bool_from(value, name); }
+void read(py::handle value, Name name, Seed& out) { out = seed_from(value, name); }
+void read(py::handle value, Name name, TokenIds& out) { out = token_ids_from(value, name); }
+
+void read(py::handle value, Name name, TokenLists& out) {
+  for (const py::handle ids : items_from(value, name)) out.push_back(token_ids_from(ids, name));
+}
+
+void read(py::handle value, Name name, LogitBias& out) {
+  if (!py::hasattr(value, "items")) name.wrong_type(value);
+  for (const py::handle item : value.attr("items")()) {
+    const auto pair = item.cast<py::tuple>();
+    out[token_id_from(pair[0], name)] = float_from(pair[1], name);
+  }
+}
+
+std::string text_from(py::handle value, Name name) {
+  if (!PyUnicode_Check(value.ptr())) name.wrong_type(value);
+  return value.cast<std::string>();
+}
+
+void read(py::handle value, Name name, LogprobsMode& out) {
+  out = parse_logprobs_mode(text_from(value, name));
+}
+
+void read(py::handle value, Name name, FilterOrder& out) {
+  if (PyUnicode_Check(value.ptr())) {
+    out = filter_preset(text_from(value, name));
+    return;
+  }
+  for (const py::handle stage : items_from(value, name))
+    out.push_back(parse_filter(text_from(stage, name)));
+}
+
+constexpr std::array<std::pair<const char*, Int RepetitionDetection::*>, 3> kRepetitionFields = {{
+    {"min_pattern_size", &RepetitionDetection::min_pattern_size},
+    {"max_pattern_size", &RepetitionDetection::max_pattern_size},
+    {"min_count", &RepetitionDetection::min_count},
+}};
+
+// From a dict, or from an object with the three attributes.
+void read(py::handle value, Name name, RepetitionDetection& out) {
+  const bool is_dict = PyDict_Check(value.ptr());
+  std::size_t found = 0;
+  for (const auto& [key, member] : kRepetitionFields) {
+    if (is_dict ? !value.contains(key) : !py::hasattr(value, key)) continue;
+    out.*member = int_from(is_dict ? py::object(value[key]) : value.attr(key), name);
+    ++found;
+  }
+  if (found != (is_dict ? py::len(value) : kRepetitionFields.size())) {
+    const Name keys{name.name, "a dict of min_pattern_size, max_pattern_size and min_count"};
+    is_dict ? keys.wrong_value(value) : keys.wrong_type(value);
+  }
+}
+
+void read(py::handle value, Name name, std::vector<LogitsProcessor>& out) {
+  for (const py::handle callable : items_from(value, name)) {
+    if (PyCallable_Check(callable.ptr()) == 0) name.wrong_type(callable);
+    out.push_back(processor_from(callable));
+  }
+}
+
+template <class T>
+void read(py::handle value, Name name, std::optional<T>& out) {
+  read(value, name, out.emplace());
+}
+
+// An empty list or map is None.
+template <class T>
+py::object write(const T& value) {
+  if constexpr (requires { value.empty(); }) {
+    if (value.empty()) return py::none();
+  }
+  return py::cast(value);
+}
+
+py::object write(Seed seed) { return seed == -1 ? py::none() : seed_to_python(seed); }
+py::object write(LogprobsMode mode) { return py::cast(kLogprobsModeNames[static_cast<int>(mode)]); }
+// The Python class keeps the callables themselves.
+py::object write(const std::vector<LogitsProcessor>& /*processors*/) { return py::none(); }
+
+py::object write(const FilterOrder& order) {
+  std::vector<std::string_view> names;
+  for (const Stage stage : order) names.push_back(kStageNames[static_cast<int>(stage)]);
+  return write(names);
+}
+
+py::object write(const RepetitionDetection& rule) {
+  py::dict fields;
+  for (const auto& [key, member] : kRepetitionFields) fields[key] = rule.*member;
+  return fields;
+}
+
+template <class T>
+py::object write(const std::optional<T>& value) {
+  return value ? write(*value) : py::none();
+}
+
+const char* kind(double /*type*/) { return "float"; }
+const char* kind(Int /*type*/) { return "int"; }
+const char* kind(Seed /*type*/) { return "int"; }
+const char* kind(bool /*type*/) { return "bool"; }
+const char* kind(const TokenIds& /*type*/) { return "token_ids"; }
+const char* kind(const TokenLists& /*type*/) { return "token_lists"; }
+const char* kind(const LogitBias& /*type*/) { return "logit_bias"; }
+const char* kind(LogprobsMode /*type*/) { return "logprobs_mode"; }
+const char* kind(const FilterOrder& /*type*/) { return "filter_order"; }
+const char* kind(const RepetitionDetection& /*type*/) { return "repetition_detection"; }
+const char* kind(const std::vector<LogitsProcessor>& /*type*/) { return "callables"; }
+
+template <class T>
+const char* kind(const std::optional<T>& /*type*/) {
+  return kind(T{});
+}
+
+struct Access {
+  std::function<void(py::handle, SamplingParams&)> read;
+  std::function<py::object(const SamplingParams&)> write;
+};
+
+const Access& access(const std::string& name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string, Access> all;
+    for_each_field([&](const Field& field, auto member) {
+      all[field.name] = {[=](py::handle value, SamplingParams& params) {
+                           read(value, Name{field.name}, params.*member);
+                         },
+                         [=](const SamplingParams& params) { return write(params.*member); }};
+    });
+    return all;
+  }();
+  return by_name.at(name);
+}
+
+}  // namespace
+
+void bind_params(py::module_& module) {
+  py::class_<SamplingParams>(module, "Params")
+      .def(py::init([](const py::dict& fields) {
+        SamplingParams params;
+        for (const auto& [name, value] : fields)
+          access(name.cast<std::string>()).read(value, params);
+        params.validate();
+        return params;
+      }))
+      .def("get", [](const SamplingParams& params,
+                     const std::string& name) { return access(name).write(params); })
+      .def("seed_for_completion", [](const SamplingParams& params, py::handle index) {
+        return write(params.for_completion(int32_from(index, "index")).seed);
+      });
+
+  py::list fields;
+  const SamplingParams defaults;
+  for_each_field([&](const Field& field, auto member) {
+    fields.append(py::make_tuple(field.name, kind(defaults.*member), write(defaults.*member),
+                                 describe_allowed(field.name), field.help));
+  });
+  module.attr("fields") = fields;
+  module.attr("logprobs_modes") = kLogprobsModeNames;
+  module.attr("filters") = std::vector(kStageNames.begin() + kFirstFilter, kStageNames.end());
+}
+
+}  // namespace samedraw::python

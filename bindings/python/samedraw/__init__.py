@@ -1,0 +1,27 @@
+"""Turns logits into tokens and logprobs, with the same draw on any batch, rank and device."""
+
+from samedraw._extension import Info, __version__, info
+from samedraw.lists import Lists, TokenLogprobs
+from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output
+from samedraw.params import SamplingParams
+from samedraw.runner import Batch, Runner
+from samedraw.sampling import sample
+from samedraw.scoring import Scores, score
+
+__all__ = [
+    "Batch",
+    "FlatLogprobs",
+    "Info",
+    "KeptSets",
+    "Lists",
+    "LogprobsTensors",
+    "Output",
+    "Runner",
+    "SamplingParams",
+    "Scores",
+    "TokenLogprobs",
+    "__version__",
+    "info",
+    "sample",
+    "score",
+]

@@ -1,0 +1,39 @@
+"""A step's results as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "repetition", "error"]
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """What a request asked to know about one token. Values are logits in the two logits modes."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    """How many tokens are at least as high as this one."""
+    top: list[tuple[int, float]] = field(default_factory=list)
+    """The top n, best first, without those at -inf."""
+    named: list[tuple[int, float]] = field(default_factory=list)
+    """The values of `logprob_token_ids`, in their order."""
+    entropy: float | None = None
+    kept_token_ids: list[int] | None = None
+    """The tokens that this one was drawn from, best first."""
+    kept_overflow: bool = False
+    """Whether `kept_token_ids` was cut at `max_kept_tokens`."""
+
+
+@dataclass(slots=True)
+class Lists:
+    """Each list has an element per request. Idle rows are left out."""
+
+    req_ids: list[str]
+    sampled_token_ids: list[list[int]]
+    logprobs: list[list[TokenLogprobs] | None]
+    finish_reasons: list[FinishReason | None]
+    num_nans: list[int]
+    errors: dict[str, str] = field(default_factory=dict)
+    prompt_logprobs: dict[str, list[TokenLogprobs | None]] = field(default_factory=dict)
+    """An element per prompt token, in the step that gives the request's first token."""

@@ -1,0 +1,115 @@
+"""A request's sampling parameters."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from samedraw import _C, request_body
+
+
+class Field(NamedTuple):
+    """One parameter, from the table in `sampling/params.h`."""
+
+    name: str
+    kind: str
+    """float, int, bool, token_ids, token_lists, logit_bias, logprobs_mode, filter_order,
+    repetition_detection or callables."""
+    default: Any
+    allowed: str
+    help: str
+
+
+FIELDS: dict[str, Field] = {row[0]: Field(*row) for row in _C.fields}
+
+
+class SamplingParams:
+    """The parameters of one request, by keyword. None stands for a field's default.
+
+    They are checked here, except that token ids meet the vocabulary in `add_request`. An instance
+    never changes: `replace` makes a new one.
+    """
+
+    __slots__ = ("_given", "_native")
+    _given: dict[str, Any]
+    _native: _C.Params
+
+    def __init__(self, **fields: Any) -> None:
+        for name in fields.keys() - FIELDS.keys():
+            near = difflib.get_close_matches(name, FIELDS, 1)
+            hint = f"; did you mean {near[0]!r}?" if near else ""
+            raise TypeError(f"SamplingParams has no field {name!r}{hint}")
+        fields = {name: value for name, value in fields.items() if value is not None}
+        if isinstance(fields.get("logits_processors"), Iterable):
+            fields["logits_processors"] = list(fields["logits_processors"])
+        native = _C.Params(fields)
+        values = {name: native.get(name) for name in fields}
+        # The extension holds these two in another form.
+        if fields.get("logits_processors"):
+            values["logits_processors"] = fields["logits_processors"]
+        if isinstance(fields.get("filter_order"), str):
+            values["filter_order"] = fields["filter_order"]
+        given = {name: value for name, value in values.items() if value != FIELDS[name].default}
+        object.__setattr__(self, "_native", native)
+        object.__setattr__(self, "_given", given)
+
+    @classmethod
+    def from_dict(cls, body: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> SamplingParams:
+        """Read an OpenAI, vLLM or llama-server request body, or a transformers generation config.
+
+        A field that is unknown, or that is the engine's job, is refused unless it is in `ignore`.
+        """
+        return cls(**request_body.to_fields(body, ignore=ignore))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults."""
+        return {name: getattr(self, name) for name in FIELDS if name in self._given}
+
+    def replace(self, **fields: Any) -> SamplingParams:
+        """Return a copy with some fields changed."""
+        return type(self)(**{**self._given, **fields})
+
+    def for_completion(self, index: int) -> SamplingParams:
+        """Return the parameters of completion `index` of several, whose seed is `seed + index`."""
+        return self.replace(seed=self._native.seed_for_completion(index))
+
+    if not TYPE_CHECKING:
+
+        def __dir__(self) -> list[str]:
+            return [*super().__dir__(), *FIELDS]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in FIELDS:
+            raise AttributeError(f"SamplingParams has no field {name!r}")
+        value = self._given.get(name, FIELDS[name].default)
+        return copy.deepcopy(value) if FIELDS[name].kind == "token_lists" else copy.copy(value)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"SamplingParams cannot be changed; use replace({name}=...)")
+
+    def __eq__(self, other: object) -> bool:
+        return self._given == other._given if isinstance(other, SamplingParams) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(
+            frozenset(item for item in self._given.items() if isinstance(item[1], int | float))
+        )
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
+        return f"SamplingParams({fields})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fields": self._given}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SamplingParams.__init__(self, **state["fields"])
+
+
+def native_params(params: object) -> _C.Params:
+    """Return what the extension takes for `params`."""
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be a samedraw.SamplingParams, got {type(params).__name__}")
+    return params._native

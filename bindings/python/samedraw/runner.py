@@ -1,0 +1,260 @@
+"""Sampling for requests over time."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samedraw import _C
+from samedraw.output import Output
+from samedraw.params import SamplingParams, native_params
+
+TokenIds = Iterable[int] | Tensor
+Drafts = Mapping[str, TokenIds] | Tensor
+DraftCounts = Sequence[int] | Mapping[str, int]
+
+
+class Batch(NamedTuple):
+    """A step that `Runner.prepare` has checked and uploaded."""
+
+    native: _C.Batch
+    draft_token_ids: Tensor | None
+
+
+def runner_options(
+    vocab_size: int,
+    max_num_reqs: int = 256,
+    device: str | torch.device = "cpu",
+    eos_token_ids: TokenIds | int | None = (),
+    seed: int | None = None,
+    *,
+    stop: bool = True,
+    max_model_len: int = 2**20,
+    think_start_ids: TokenIds | None = (),
+    think_end_ids: TokenIds | None = (),
+    think_closing_ids: TokenIds | None = (),
+) -> dict[str, Any]:
+    """Return `Runner`'s arguments as the extension takes them."""
+    options = dict(locals())
+    name = str(device)
+    if name == "cuda" and torch.cuda.is_available():
+        name = f"cuda:{torch.cuda.current_device()}"
+    options["device"] = "cpu" if name == "cpu:0" else name
+    if isinstance(eos_token_ids, int):
+        options["eos_token_ids"] = [eos_token_ids]
+    return options
+
+
+class Runner:
+    """Holds requests' parameters and histories, and samples their next tokens.
+
+    A bad call raises before any state changes. Calls from several threads take turns.
+
+    Args:
+        vocab_size: Columns of the logits past this many are padding.
+        max_num_reqs: How many requests the runner can hold at once.
+        device: "cpu", "cuda" or "cuda:N". Tensors that are passed in must be there.
+        eos_token_ids: Tokens that end a request, unless it has `ignore_eos`.
+        seed: Seeds the requests that bring no seed. By default it comes from the operating system.
+        stop: False leaves stopping to the engine: only an error ends a request.
+        max_model_len: The most tokens in a request's prompt and output.
+        think_start_ids: The marker that starts a model's thinking, for `thinking_token_budget`.
+        think_end_ids: The marker that ends it.
+        think_closing_ids: A longer phrase to force, which ends with that marker.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        max_num_reqs: int = 256,
+        device: str | torch.device = "cpu",
+        eos_token_ids: TokenIds | int | None = (),
+        seed: int | None = None,
+        *,
+        stop: bool = True,
+        max_model_len: int = 2**20,
+        think_start_ids: TokenIds | None = (),
+        think_end_ids: TokenIds | None = (),
+        think_closing_ids: TokenIds | None = (),
+    ) -> None:
+        options = runner_options(
+            vocab_size,
+            max_num_reqs,
+            device,
+            eos_token_ids,
+            seed,
+            stop=stop,
+            max_model_len=max_model_len,
+            think_start_ids=think_start_ids,
+            think_end_ids=think_end_ids,
+            think_closing_ids=think_closing_ids,
+        )
+        self._native = _C.Runner(options)
+        self.vocab_size = int(vocab_size)
+        self.max_num_reqs = int(max_num_reqs)
+        self.device = torch.device(options["device"])
+
+    @property
+    def seed(self) -> int:
+        """Runners that share this draw alike for a request id that brings no seed."""
+        return self._native.seed()
+
+    def __len__(self) -> int:
+        return self._native.size()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, req_id: object) -> bool:
+        return isinstance(req_id, str) and self._native.contains(req_id)
+
+    def add_request(
+        self,
+        req_id: str,
+        prompt_token_ids: TokenIds,
+        params: SamplingParams,
+        output_token_ids: TokenIds | None = (),
+    ) -> None:
+        """Add a request. Adding one again with its output resumes it exactly, on any runner."""
+        self._native.add_request(req_id, prompt_token_ids, native_params(params), output_token_ids)
+
+    def remove_request(self, req_id: str) -> None:
+        """Free a request's slot and memory."""
+        self._native.remove_request(req_id)
+
+    def step(
+        self,
+        req_ids: Sequence[str | None],
+        logits: Tensor,
+        grammar_bitmask: Tensor | None = None,
+        *,
+        draft_token_ids: Drafts | None = None,
+        num_drafts: DraftCounts | None = None,
+        logprobs_width: int | None = None,
+        commit: bool = True,
+        out: Output | None = None,
+    ) -> Output:
+        """Sample the next token of any requests, in any order.
+
+        Args:
+            req_ids: A request id for each row, or None for an idle row.
+            logits: fp32, bf16 or fp16 `[rows, vocab_size or more]`. They are never written.
+            grammar_bitmask: int32 `[rows, ceil(vocab_size / 32) or more]`; a 1 bit allows a token.
+            draft_token_ids: Drafts to verify, by request id or as a tensor `[entries, d]`. A
+                request with d drafts has d + 1 consecutive rows.
+            num_drafts: How many of each row of that tensor count.
+            logprobs_width: The top n that `logprobs_tensors` has room for.
+            commit: False samples and changes no state.
+            out: An earlier output to overwrite, in place if its size is right.
+        """
+        native = self._native.step(
+            req_ids,
+            logits,
+            grammar_bitmask,
+            draft_token_ids,
+            num_drafts,
+            logprobs_width,
+            commit,
+            _unwrap(out),
+        )
+        return Output(native) if out is None else out
+
+    def prepare(
+        self,
+        req_ids: Sequence[str | None],
+        *,
+        draft_token_ids: Drafts | None = None,
+        num_drafts: DraftCounts | None = None,
+        logprobs_width: int | None = None,
+        out: Output | None = None,
+    ) -> Batch:
+        """Do the host's half of `step`: check it, make room and upload it to fixed buffers.
+
+        Call this before each replay of a captured `run`, with that run's output as `out`, which
+        then describes this batch.
+        """
+        native = self._native.prepare(
+            req_ids, draft_token_ids, num_drafts, logprobs_width, _unwrap(out)
+        )
+        return Batch(native, draft_token_ids if isinstance(draft_token_ids, Tensor) else None)
+
+    def run(
+        self,
+        batch: Batch,
+        logits: Tensor,
+        grammar_bitmask: Tensor | None = None,
+        *,
+        draft_token_ids: Tensor | None = None,
+        commit: bool = True,
+        out: Output | None = None,
+    ) -> Output:
+        """Do the device's half of `step`. It only launches, so a CUDA graph can capture it."""
+        if not isinstance(batch, Batch):
+            raise TypeError(f"batch must come from prepare, got {type(batch).__name__}")
+        drafts = batch.draft_token_ids if draft_token_ids is None else draft_token_ids
+        native = self._native.run(
+            batch.native, logits, grammar_bitmask, drafts, commit, _unwrap(out)
+        )
+        return Output(native) if out is None else out
+
+    def append(
+        self, req_ids: Sequence[str | None], token_ids: Tensor, counts: Tensor | None = None
+    ) -> None:
+        """Commit tokens that were chosen elsewhere: the first `counts[i]` of row i, or all.
+
+        Tokens after one that ends the request are dropped. An id outside the vocabulary raises on
+        the CPU. On a GPU, where the host does not wait to see it, it fails its request.
+        """
+        if not isinstance(token_ids, Tensor):
+            raise TypeError(f"token_ids must be a torch.Tensor, got {type(token_ids).__name__}")
+        if counts is not None and not (isinstance(counts, Tensor) and counts.dim() == 1):
+            raise TypeError("counts must be a torch.Tensor with one dimension")
+        rows = token_ids[:, None] if token_ids.dim() == 1 else token_ids
+        self._native.append(req_ids, rows, None if counts is None else counts[None])
+
+    def truncate(self, req_id: str, output_len: int) -> None:
+        """Roll back, as if the request were added with its first `output_len` output tokens."""
+        self._native.truncate(req_id, output_len)
+
+    def score_prompt(self, req_id: str, logits: Tensor, start: int = 0) -> None:
+        """Take the logits at prompt positions `start` onward, in any chunks, for `prompt_logprobs`.
+
+        The row at position i scores prompt token i + 1. The scores arrive with the first token.
+        """
+        self._native.score_prompt(req_id, logits, start)
+
+    def trace(
+        self, req_id: str, logits: Tensor, grammar_bitmask: Tensor | None = None
+    ) -> list[tuple[str, Tensor]]:
+        """Return each stage that applies to one row, with the x / T that it leaves, on the CPU.
+
+        Tokens that are out are -inf. No state changes. A finished request has no stages.
+        """
+        return self._native.trace(
+            req_id, _one_row(logits), None if grammar_bitmask is None else _one_row(grammar_bitmask)
+        )
+
+    def output_token_ids(self, req_id: str) -> list[int]:
+        """Return a request's output so far. This waits for the device."""
+        return self._native.output_token_ids(req_id)
+
+    def memory_bytes(self) -> int:
+        """Return the size of the slot tables and of the requests' parameters and histories."""
+        return self._native.memory_bytes()
+
+    def scratch_bytes(self) -> int:
+        """Return the size of the working memory, which is per thread or block and not per row."""
+        return self._native.scratch_bytes()
+
+
+def _unwrap(out: Output | None) -> _C.Output | None:
+    if out is None:
+        return None
+    if not isinstance(out, Output):
+        raise TypeError(f"out must be the Output of an earlier step, got {type(out).__name__}")
+    return out._native
+
+
+def _one_row(tensor: Tensor) -> Tensor:
+    return tensor[None] if isinstance(tensor, Tensor) and tensor.dim() == 1 else tensor

@@ -1,0 +1,224 @@
+// The runner. Every call releases the GIL, since it may wait for another thread's.
+#include "runner/runner.h"
+
+#include <pybind11/stl.h>
+
+#include <unordered_map>
+
+#include "bindings/module.h"
+#include "sampling/errors.h"
+
+namespace samedraw::python {
+namespace {
+
+struct BatchHandle {
+  std::shared_ptr<const Batch> batch;
+};
+
+// Calls `work` without the GIL, on torch's current stream.
+template <class F>
+auto released(Runner& runner, F work) {
+  const Device device = runner.config().device;
+  void* stream = current_stream(device);
+  const py::gil_scoped_release no_gil;
+  if (device.kind != Device::Kind::cpu) runner.set_stream(stream);
+  return work();
+}
+
+Output* output_from(py::handle out) { return out.is_none() ? nullptr : out.cast<Output*>(); }
+
+// The tensors of a `run`.
+class RunArguments {
+ public:
+  RunArguments(const Runner& runner, py::handle logits, py::handle grammar_bitmask,
+               py::handle drafts, bool commit, py::handle out)
+      : logits_(logits_from(logits, runner.config().device, runner.config().vocab_size)),
+        grammar_(ints_from(grammar_bitmask, "grammar_bitmask", runner.config().device, false)),
+        drafts_(ints_from(drafts, "draft_token_ids", runner.config().device, true)),
+        options_{grammar_.view, drafts_.view, commit, output_from(out)} {}
+
+  [[nodiscard]] const Logits& logits() const { return logits_.view; }
+  [[nodiscard]] const RunOptions& options() const { return options_; }
+
+ private:
+  Held<Logits> logits_;
+  Held<IntMatrix> grammar_;
+  Held<IntMatrix> drafts_;
+  RunOptions options_;
+};
+
+// Calls set(entry, value) for each item of a mapping from request ids.
+template <class F>
+void by_entry(const ReqIds& req_ids, py::handle mapping, const char* name, F set) {
+  std::unordered_map<std::string_view, std::size_t> entries;
+  for (std::size_t i = 0; i < req_ids.ids.size(); ++i) {
+    if (const ReqId& id = req_ids.ids[i]) entries[*id] = i;
+  }
+  for (const py::handle item : mapping.attr("items")()) {
+    const auto pair = item.cast<py::tuple>();
+    const auto found = entries.find(req_id_from(pair[0]));
+    if (found == entries.end())
+      refuse(name, " names request '", req_id_from(pair[0]), "', which is not in req_ids");
+    set(found->second, pair[1]);
+  }
+}
+
+Output step(Runner& runner, py::handle ids, py::handle logits, py::handle grammar_bitmask,
+            py::handle drafts, py::handle num_drafts, py::handle logprobs_width, bool commit,
+            py::handle out) {
+  const ReqIds req_ids(ids);
+  const PrepareOptions prepare = prepare_options_from(req_ids, drafts, num_drafts, logprobs_width);
+  const RunArguments run(runner, logits, grammar_bitmask,
+                         num_drafts.is_none() ? py::handle(Py_None) : drafts, commit, out);
+  return released(runner,
+                  [&] { return runner.step(req_ids.ids, run.logits(), run.options(), prepare); });
+}
+
+BatchHandle prepare(Runner& runner, py::handle ids, py::handle drafts, py::handle num_drafts,
+                    py::handle logprobs_width, py::handle out) {
+  const ReqIds req_ids(ids);
+  PrepareOptions options = prepare_options_from(req_ids, drafts, num_drafts, logprobs_width);
+  options.out = output_from(out);
+  return {released(runner, [&] { return runner.prepare(req_ids.ids, options); })};
+}
+
+Output run(Runner& runner, const BatchHandle& batch, py::handle logits, py::handle grammar_bitmask,
+           py::handle drafts, bool commit, py::handle out) {
+  const RunArguments arguments(runner, logits, grammar_bitmask, drafts, commit, out);
+  return released(runner,
+                  [&] { return runner.run(batch.batch, arguments.logits(), arguments.options()); });
+}
+
+void add_request(Runner& runner, py::handle id, py::handle prompt, const SamplingParams& params,
+                 py::handle output) {
+  const std::string_view req_id = req_id_from(id);
+  const TokenIds prompt_ids = token_ids_from(prompt, "prompt_token_ids", true);
+  const TokenIds output_ids = token_ids_from(output, "output_token_ids");
+  released(runner, [&] { runner.add_request(req_id, prompt_ids, params, output_ids); });
+}
+
+// `counts` is None or one row.
+void append(Runner& runner, py::handle ids, py::handle token_ids, py::handle counts) {
+  const ReqIds req_ids(ids);
+  const auto tokens = ints_from(token_ids, "token_ids", runner.config().device, true);
+  const auto lengths = ints_from(counts, "counts", runner.config().device, true);
+  if (!counts.is_none() && lengths.view.columns != std::ssize(req_ids.ids)) {
+    refuse("counts has ", lengths.view.columns, " entries, but req_ids has ", req_ids.ids.size());
+  }
+  released(runner, [&] { runner.append(req_ids.ids, tokens.view, lengths.view.data); });
+}
+
+py::list trace(Runner& runner, py::handle id, py::handle logits, py::handle grammar_bitmask) {
+  const std::string_view req_id = req_id_from(id);
+  const RunArguments arguments(runner, logits, grammar_bitmask, py::none(), false, py::none());
+  const auto stages = std::make_shared<std::vector<TracedStage>>(released(runner, [&] {
+    return runner.trace(req_id, arguments.logits(), arguments.options().grammar_bitmask);
+  }));
+  py::list result;
+  for (TracedStage& stage : *stages) {
+    result.append(py::make_tuple(
+        kStageNames[static_cast<int>(stage.stage)],
+        tensor_over(Buffer(stages, nullptr), stage.logits.data(), {std::ssize(stage.logits)}, {})));
+  }
+  return result;
+}
+
+}  // namespace
+
+RunnerConfig config_from(const py::dict& options) {
+  const auto ids = [&](const char* name) { return token_ids_from(options[name], name); };
+  const auto integer = [&](const char* name) { return int32_from(options[name], name); };
+  RunnerConfig config{
+      .vocab_size = integer("vocab_size"),
+      .max_num_reqs = integer("max_num_reqs"),
+      .device = Device::parse(options["device"].cast<std::string>()),
+      .eos_token_ids = ids("eos_token_ids"),
+      .stop = bool_from(options["stop"], {"stop", "true or false"}),
+      .max_model_len = integer("max_model_len"),
+      .think_start_ids = ids("think_start_ids"),
+      .think_end_ids = ids("think_end_ids"),
+      .think_closing_ids = ids("think_closing_ids"),
+      .threads = torch_threads(),
+  };
+  if (!options["seed"].is_none())
+    config.seed = static_cast<std::uint64_t>(seed_from(options["seed"], {"seed"}));
+  config.allocate_output = torch_allocator(config.device);
+  return config;
+}
+
+PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py::handle num_drafts,
+                                    py::handle logprobs_width) {
+  PrepareOptions options;
+  const std::size_t entries = req_ids.ids.size();
+  if (!logprobs_width.is_none())
+    options.logprobs_width = int32_from(logprobs_width, "logprobs_width");
+  if (!drafts.is_none() && !is_tensor(drafts)) {
+    if (!py::hasattr(drafts, "items"))
+      Name{"draft_token_ids", "a dict from request ids to token ids, or a tensor"}.wrong_type(
+          drafts);
+    options.draft_token_ids.resize(entries);
+    by_entry(req_ids, drafts, "draft_token_ids", [&](std::size_t entry, py::handle ids) {
+      options.draft_token_ids[entry] = token_ids_from(ids, "draft_token_ids");
+    });
+  } else if (!drafts.is_none() && num_drafts.is_none()) {
+    refuse("draft_token_ids in a tensor need num_drafts, which says how many each request has");
+  }
+  if (num_drafts.is_none()) return options;
+  if (py::hasattr(num_drafts, "items")) {
+    options.num_drafts.resize(entries);
+    by_entry(req_ids, num_drafts, "num_drafts", [&](std::size_t entry, py::handle count) {
+      options.num_drafts[entry] = int32_from(count, "num_drafts");
+    });
+  } else {
+    for (const py::handle count : items_from(num_drafts, {"num_drafts", "a list of integers"})) {
+      options.num_drafts.push_back(int32_from(count, "num_drafts"));
+    }
+    if (options.num_drafts.size() != entries)
+      refuse("num_drafts has ", options.num_drafts.size(), " entries, but req_ids has ", entries);
+  }
+  return options;
+}
+
+void bind_runner(py::module_& module) {
+  const py::class_<BatchHandle> batch(module, "Batch");
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::class_<Runner>(module, "Runner")
+      .def(py::init([](const py::dict& options) { return Runner(config_from(options)); }))
+      .def("add_request", add_request)
+      .def("step", step)
+      .def("prepare", prepare)
+      .def("run", run)
+      .def("append", append)
+      .def("trace", trace)
+      .def("remove_request",
+           [](Runner& runner, py::handle id) {
+             released(runner, [&, req_id = req_id_from(id)] { runner.remove_request(req_id); });
+           })
+      .def("truncate",
+           [](Runner& runner, py::handle id, py::handle output_len) {
+             released(runner,
+                      [&, req_id = req_id_from(id), length = int32_from(output_len, "output_len")] {
+                        runner.truncate(req_id, length);
+                      });
+           })
+      .def("score_prompt",
+           [](Runner& runner, py::handle id, py::handle logits, py::handle start) {
+             const auto rows =
+                 logits_from(logits, runner.config().device, runner.config().vocab_size);
+             released(runner, [&, req_id = req_id_from(id), first = int32_from(start, "start")] {
+               runner.score_prompt(req_id, rows.view, first);
+             });
+           })
+      .def("output_token_ids",
+           [](Runner& runner, py::handle id) {
+             return released(
+                 runner, [&, req_id = req_id_from(id)] { return runner.output_token_ids(req_id); });
+           })
+      .def("seed", [](const Runner& runner) { return runner.config().seed; })
+      .def("size", &Runner::size, no_gil)
+      .def("contains", &Runner::contains, no_gil)
+      .def("memory_bytes", &Runner::memory_bytes, no_gil)
+      .def("scratch_bytes", &Runner::scratch_bytes, no_gil);
+}
+
+}  // namespace samedraw::python

@@ -1,0 +1,87 @@
+// sample and score.
+#include "runner/stateless.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "bindings/module.h"
+
+namespace samedraw::python {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+
+template <class T>
+std::span<const T> span_of(const std::optional<Array<T>>& array) {
+  if (!array) return {};
+  return {array->data(), static_cast<std::size_t>(array->size())};
+}
+
+std::vector<TokenIds> lists_from(py::handle lists, const char* name, bool prompt) {
+  std::vector<TokenIds> rows;
+  if (lists.is_none()) return rows;
+  const Name described{name, "a list of token ids for each row"};
+  for (const py::handle ids : items_from(lists, described))
+    rows.push_back(token_ids_from(ids, described, prompt));
+  return rows;
+}
+
+Output sample_rows(const py::dict& runner_options, py::handle logits,
+                   const std::vector<const SamplingParams*>& params, py::handle prompts,
+                   py::handle outputs, py::handle positions, py::handle grammar_bitmask,
+                   py::handle logprobs_width) {
+  RunnerConfig config = config_from(runner_options);
+  const auto rows = logits_from(logits, config.device, config.vocab_size);
+  const auto grammar = ints_from(grammar_bitmask, "grammar_bitmask", config.device, false);
+  SampleOptions options{.prompt_token_ids = lists_from(prompts, "prompt_token_ids", true),
+                        .output_token_ids = lists_from(outputs, "output_token_ids", false),
+                        .grammar_bitmask = grammar.view,
+                        .stream = current_stream(config.device)};
+  if (!positions.is_none()) {
+    const Name name{"positions", "a list of integers in [0, 2^32)"};
+    for (const py::handle item : items_from(positions, name)) {
+      const Int position = int_from(item, name);
+      if (position < 0 || position > UINT32_MAX) name.wrong_value(item);
+      options.positions.push_back(static_cast<std::uint32_t>(position));
+    }
+  }
+  if (!logprobs_width.is_none())
+    options.logprobs_width = int32_from(logprobs_width, "logprobs_width");
+  const py::gil_scoped_release no_gil;
+  return sample(std::move(config), rows.view, params, options);
+}
+
+Scores score_blocks(const py::dict& runner_options, const py::list& tensors,
+                    const std::optional<Array<std::int32_t>>& token_ids,
+                    const std::optional<Array<double>>& temperatures, py::handle top_n,
+                    py::handle named_token_ids, const std::optional<Array<std::int32_t>>& kept_ids,
+                    const std::optional<Array<std::int64_t>>& kept_offsets, bool raw_logits) {
+  const RunnerConfig config = config_from(runner_options);
+  std::vector<py::object> held;
+  std::vector<Logits> blocks;
+  for (const py::handle tensor : tensors) {
+    auto rows = logits_from(tensor, config.device, config.vocab_size);
+    blocks.push_back(rows.view);
+    held.push_back(std::move(rows.tensor));
+  }
+  const ScoreOptions options{span_of(temperatures),
+                             int32_from(top_n, "top_n"),
+                             token_ids_from(named_token_ids, "named_token_ids"),
+                             span_of(kept_ids),
+                             span_of(kept_offsets),
+                             raw_logits,
+                             current_stream(config.device)};
+  const auto tokens = span_of(token_ids);
+  const py::gil_scoped_release no_gil;
+  return score(config, blocks, tokens, options);
+}
+
+}  // namespace
+
+void bind_stateless(py::module_& module) {
+  module.def("sample", sample_rows);
+  module.def("score", score_blocks);
+}
+
+}  // namespace samedraw::python

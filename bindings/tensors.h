@@ -1,0 +1,43 @@
+// All that the bindings need from libtorch, behind plain types: its headers are slow to compile.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <initializer_list>
+
+#include "sampling/backend.h"
+
+namespace samedraw::python {
+
+namespace py = pybind11;
+
+// A view, and the tensor that it points into: the caller's, or a copy if that had gaps in its rows.
+template <class View>
+struct Held {
+  View view;
+  py::object tensor;
+};
+
+// These raise TypeError or ValueError, naming the argument.
+Held<Logits> logits_from(py::handle tensor, Device device, int vocab_size);
+// None gives an absent matrix. With `token_ids`, int64 is converted too.
+Held<IntMatrix> ints_from(py::handle tensor, const char* name, Device device, bool token_ids);
+
+bool is_tensor(py::handle object);
+
+// A contiguous tensor over part of `buffer`, which it keeps alive.
+py::object tensor_over(const Buffer& buffer, std::int32_t* data,
+                       std::initializer_list<std::int64_t> shape, Device device);
+py::object tensor_over(const Buffer& buffer, float* data, std::initializer_list<std::int64_t> shape,
+                       Device device);
+
+ThreadPool torch_threads();
+// torch's allocator for a GPU. Empty for the CPU, where the backend's is faster.
+std::function<Buffer(std::size_t)> torch_allocator(Device device);
+// torch's current cudaStream_t. Null for the CPU.
+void* current_stream(Device device);
+
+// The version of torch that this was compiled against, as "major.minor".
+std::string built_for_torch();
+
+}  // namespace samedraw::python

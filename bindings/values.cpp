@@ -1,0 +1,129 @@
+#include "bindings/values.h"
+
+#include "sampling/errors.h"
+
+namespace samedraw::python {
+namespace {
+
+std::string complaint(const Name& name, py::handle value) {
+  std::string text = py::repr(value);
+  if (constexpr std::size_t kLongest = 80; text.size() > kLongest) {
+    text = std::string(py::str(py::repr(value)[py::slice(0, kLongest, 1)])) + "...";
+  }
+  return concat(name.name, " must be ",
+                name.allowed != nullptr ? name.allowed : describe_allowed(name.name), ", got ",
+                text);
+}
+
+bool is_bool(py::handle value) {
+  return PyBool_Check(value.ptr()) ||
+         std::string_view(Py_TYPE(value.ptr())->tp_name).starts_with("numpy.bool");
+}
+
+py::object index_from(py::handle value, Name name) {
+  if (PyLong_CheckExact(value.ptr())) return py::reinterpret_borrow<py::object>(value);
+  PyObject* index = is_bool(value) ? nullptr : PyNumber_Index(value.ptr());
+  if (index == nullptr) {
+    PyErr_Clear();
+    name.wrong_type(value);
+  }
+  return py::reinterpret_steal<py::object>(index);
+}
+
+}  // namespace
+
+void Name::wrong_type(py::handle value) const { throw py::type_error(complaint(*this, value)); }
+void Name::wrong_value(py::handle value) const { throw py::value_error(complaint(*this, value)); }
+
+Int int_from(py::handle value, Name name) {
+  int overflow = 0;
+  const Int result = PyLong_AsLongLongAndOverflow(index_from(value, name).ptr(), &overflow);
+  if (overflow == 0) return result;
+  return overflow > 0 ? INT64_MAX : INT64_MIN;
+}
+
+int int32_from(py::handle value, const char* name) {
+  const Int result = int_from(value, {name, "an integer"});
+  if (result != static_cast<int>(result)) Name{name, "within 32 bits"}.wrong_value(value);
+  return static_cast<int>(result);
+}
+
+double float_from(py::handle value, Name name) {
+  if (is_bool(value)) name.wrong_type(value);
+  const double result = PyFloat_AsDouble(value.ptr());
+  if (result == -1 && PyErr_Occurred() != nullptr) {
+    const bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+    PyErr_Clear();
+    too_large ? name.wrong_value(value) : name.wrong_type(value);
+  }
+  return result;
+}
+
+bool bool_from(py::handle value, Name name) {
+  if (!is_bool(value)) name.wrong_type(value);
+  return PyObject_IsTrue(value.ptr()) == 1;
+}
+
+Seed seed_from(py::handle value, Name name) {
+  const py::object index = index_from(value, name);
+  if (index < py::int_(INT64_MIN) || index > py::int_(UINT64_MAX)) name.wrong_value(value);
+  return index < py::int_(0) ? Seed{index.cast<std::int64_t>()} : Seed{index.cast<std::uint64_t>()};
+}
+
+py::object seed_to_python(Seed seed) {
+  return seed < 0 ? py::int_(static_cast<std::int64_t>(seed))
+                  : py::int_(static_cast<std::uint64_t>(seed));
+}
+
+py::tuple items_from(py::handle value, Name name) {
+  auto source = py::reinterpret_borrow<py::object>(value);
+  if (!PyList_CheckExact(value.ptr()) && !PyTuple_CheckExact(value.ptr())) {
+    if (py::hasattr(value, "tolist")) source = value.attr("tolist")();
+    if (PyUnicode_Check(source.ptr()) || PyBytes_Check(source.ptr()) ||
+        py::hasattr(source, "keys") || !py::isinstance<py::iterable>(source)) {
+      name.wrong_type(value);
+    }
+  }
+  return source;
+}
+
+std::int32_t token_id_from(py::handle value, Name name) {
+  const Int id = int_from(value, name);
+  if (id != static_cast<std::int32_t>(id)) {
+    refuse(name.name, " has token id ", std::string(py::str(value)),
+           ", but ids must be in [0, vocab_size)");
+  }
+  return static_cast<std::int32_t>(id);
+}
+
+TokenIds token_ids_from(py::handle value, Name name, bool prompt) {
+  if (value.is_none()) return {};
+  const py::tuple items = items_from(value, name);
+  TokenIds ids;
+  ids.reserve(items.size());
+  for (const py::handle item : items) {
+    const Int id = prompt ? int_from(item, name) : token_id_from(item, name);
+    ids.push_back(id == static_cast<std::int32_t>(id) ? static_cast<std::int32_t>(id) : -1);
+  }
+  return ids;
+}
+
+TokenIds token_ids_from(py::handle value, const char* name, bool prompt) {
+  return token_ids_from(value, Name{name, "a list of token ids"}, prompt);
+}
+
+std::string_view req_id_from(py::handle value) {
+  if (!PyUnicode_Check(value.ptr())) Name{"a request id", "a str"}.wrong_type(value);
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+  if (text == nullptr) throw py::error_already_set();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+ReqIds::ReqIds(py::handle value)
+    : items(items_from(value, {"req_ids", "a list of request ids, with None for an idle row"})) {
+  ids.reserve(items.size());
+  for (const py::handle item : items) ids.push_back(item.is_none() ? ReqId() : req_id_from(item));
+}
+
+}  // namespace samedraw::python

@@ -1,0 +1,36 @@
+# The CPU backend. Its kernels are compiled once per instruction set, and chosen at run time.
+
+target_sources(samedraw PRIVATE
+  sampling/cpu/backend.cpp
+  sampling/cpu/isa.cpp
+  sampling/cpu/sort.cpp
+  sampling/cpu/thread_pool.cpp)
+
+# Records the set in SAMEDRAW_ISAS, and its flags in the target samedraw_isa_<name>.
+macro(add_isa name lanes)
+  add_library(samedraw_isa_${name} INTERFACE)
+  target_compile_definitions(samedraw_isa_${name} INTERFACE
+    SAMEDRAW_ISA=${name} SAMEDRAW_LANES=${lanes})
+  # Optimised in every build type: an unoptimised build would emit standard-library functions
+  # with this set's instructions, and the linker might give those to every caller.
+  target_compile_options(samedraw_isa_${name} INTERFACE -O3 -Wno-psabi ${ARGN})
+  add_library(samedraw_kernels_${name} OBJECT sampling/cpu/kernels.cpp)
+  target_include_directories(samedraw_kernels_${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(samedraw_kernels_${name} PRIVATE samedraw_isa_${name})
+  target_sources(samedraw PRIVATE $<TARGET_OBJECTS:samedraw_kernels_${name}>)
+  list(APPEND SAMEDRAW_ISAS ${name})
+endmacro()
+
+add_isa(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  add_isa(avx2 8 ${avx2_flags})
+  if(SAMEDRAW_EMULATE_AVX512)
+    add_isa(avx512 16 ${avx2_flags})
+    target_compile_definitions(samedraw PRIVATE SAMEDRAW_EMULATE_AVX512)
+  else()
+    add_isa(avx512 16 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon 4 -DSAMEDRAW_USE_NEON)
+endif()

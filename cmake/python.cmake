@@ -1,0 +1,44 @@
+# The extension module samedraw._C.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# find_package(Torch) would demand a CUDA toolkit, and importing torch takes seconds.
+function(find_python_package name variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "Building samedraw needs ${name}: ${Python_EXECUTABLE} -m pip install ${name}")
+  endif()
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(torch TORCH_DIR)
+# torch's own copy of pybind11 is the one that its headers were written for.
+set(PYBIND11_DIR ${TORCH_DIR})
+if(NOT EXISTS ${TORCH_DIR}/include/pybind11)
+  find_python_package(pybind11 PYBIND11_DIR)
+endif()
+
+add_library(samedraw_libtorch INTERFACE)
+target_include_directories(samedraw_libtorch SYSTEM INTERFACE
+  ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+target_link_directories(samedraw_libtorch INTERFACE ${TORCH_DIR}/lib)
+target_link_libraries(samedraw_libtorch INTERFACE c10 torch_cpu)
+
+Python_add_library(_C MODULE WITH_SOABI
+  bindings/lists.cpp
+  bindings/module.cpp
+  bindings/output.cpp
+  bindings/params.cpp
+  bindings/processors.cpp
+  bindings/runner.cpp
+  bindings/stateless.cpp
+  bindings/tensors.cpp
+  bindings/values.cpp)
+target_include_directories(_C SYSTEM PRIVATE ${PYBIND11_DIR}/include)
+target_compile_definitions(_C PRIVATE SAMEDRAW_VERSION="${PROJECT_VERSION}")
+target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
+target_link_libraries(_C PRIVATE samedraw samedraw_libtorch torch_python)
+install(TARGETS _C DESTINATION samedraw COMPONENT python)

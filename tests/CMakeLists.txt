@@ -1,0 +1,13 @@
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(WARNING "GoogleTest was not found (on Debian: apt-get install libgtest-dev libgmock-dev)")
+  return()
+endif()
+include(GoogleTest)
+
+# samedraw_add_test(name sources...) makes one GoogleTest program.
+function(samedraw_add_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE samedraw GTest::gtest_main GTest::gmock)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endfunction()
