@@ -1,0 +1,95 @@
+"""What each further control costs."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samedraw.bench.report import Cell, Table
+from samedraw.bench.timing import Rotation, Step
+from samedraw.bench.workloads import (
+    ROWS,
+    VOCAB_SIZE,
+    WORKLOADS,
+    MakeHistory,
+    make_logits,
+    random_tokens,
+)
+from samedraw.runner import Runner
+
+_HISTORY = 32_768
+_DRY = {"dry_multiplier": 0.8}
+_NGRAM = {"no_repeat_ngram_size": 3}
+
+# Each with its target: the reads that it may add to the chat workload.
+_CONTROLS: dict[str, tuple[dict[str, Any], int]] = {
+    "penalty_last_n 64": ({"penalty_last_n": 64, "repetition_penalty": 1.1}, 2),
+    "no_repeat_ngram_size 3": (_NGRAM, 2),
+    "dry_multiplier 0.8": (_DRY, 2),
+    "top_n_sigma 1": ({"top_n_sigma": 1.0}, 6),
+    "typical_p 0.9": ({"typical_p": 0.9}, 2),
+    "epsilon_cutoff 3e-4": ({"epsilon_cutoff": 3e-4}, 2),
+    "eta_cutoff 3e-4": ({"eta_cutoff": 3e-4}, 2),
+    "xtc_probability 1": ({"xtc_probability": 1.0}, 2),
+    "dynatemp_range 0.5": ({"dynatemp_range": 0.5}, 6),
+    "top_p_decay 0.99": ({"top_p_decay": 0.99, "top_p_min": 0.5}, 2),
+    "filter_order llama.cpp": ({"filter_order": "llama.cpp"}, 2),
+}
+
+
+def controls(args: argparse.Namespace) -> Table:
+    """Each control, added to the chat workload and alone."""
+    batches = Rotation(make_logits())
+    chat, plain = (replace(WORKLOADS[name], prompt_length=2048) for name in ("chat", "plain"))
+    rows: list[list[Cell]] = []
+    for name, (fields, target) in _CONTROLS.items():
+        workloads = [chat, chat.plus(**fields), plain.plus(**fields)]
+        costs = batches.costs({i: one.stepper() for i, one in enumerate(workloads)}, args.rounds)
+        rows.append([name, costs[1].reads - costs[0].reads, target, costs[2].reads])
+    columns = ["control", "added to chat", "target", "alone (target: 20)"]
+    return Table("Reads a row, with 2,048 tokens of history", columns, rows)
+
+
+def _cycle(period: int) -> MakeHistory:
+    def make(length: int, vocab_size: int, generator: torch.Generator) -> Tensor:
+        return random_tokens(period, vocab_size, generator)[torch.arange(length) % period]
+
+    return make
+
+
+def _continuing(texts: list[Tensor], fields: dict[str, Any]) -> Step:
+    """Commit each text's own next tokens, since a drawn one would end its repetition."""
+    runner = Runner(VOCAB_SIZE, ROWS, seed=0)
+    ids = [str(row) for row in range(ROWS)]
+    for req_id, text in zip(ids, texts, strict=True):
+        runner.add_request(req_id, text[:_HISTORY], WORKLOADS["chat"].params.replace(**fields))
+    upcoming = iter(torch.stack(texts).int()[:, _HISTORY:].split(1, dim=1))
+
+    def step(logits: Tensor) -> None:
+        runner.step(ids, logits, commit=False)
+        runner.append(ids, next(upcoming))
+
+    return step
+
+
+def repeats(args: argparse.Namespace) -> Table:
+    """DRY and n-gram bans over long histories."""
+    texts: dict[str, MakeHistory] = {
+        "random": random_tokens,
+        "one token": _cycle(1),
+        "a cycle of 7": _cycle(7),
+        "a cycle of 1,000": _cycle(1000),
+        "two tokens at random": lambda length, _, generator: random_tokens(length, 2, generator),
+    }
+    batches = Rotation(make_logits())
+    rows: list[list[Cell]] = []
+    for name, make in texts.items():
+        generator = torch.Generator().manual_seed(0)
+        text = [make(_HISTORY + args.rounds + 1, VOCAB_SIZE, generator) for _ in range(ROWS)]
+        steps = {i: _continuing(text, fields) for i, fields in enumerate([{}, _DRY, _NGRAM])}
+        costs = batches.costs(steps, args.rounds)
+        rows.append([name, *(costs[i].micros - costs[0].micros for i in (1, 2))])
+    title = "µs a row added to chat, with 32,768 tokens of history (target: 50)"
+    return Table(title, ["history", "DRY", "n-gram ban"], rows)
