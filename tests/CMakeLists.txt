@@ -11,3 +11,7 @@ function(samedraw_add_test name)
   target_link_libraries(${name} PRIVATE samedraw GTest::gtest_main GTest::gmock)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
+
+samedraw_add_test(golden_test runner/golden_test.cpp)
+target_compile_definitions(golden_test PRIVATE
+  SAMEDRAW_GOLDEN_FILE="${CMAKE_CURRENT_SOURCE_DIR}/golden.txt")

@@ -51,7 +51,8 @@ def _drop_below(z, log_p):
 
 
 def top_n_sigma(z, request, nudge):
-    return 0, int((-z <= request.p.top_n_sigma * z.std() * (1 + nudge)).sum())
+    width = request.p.top_n_sigma * z.std()
+    return 0, int((-z <= max(width + nudge * max(width, 1), 0)).sum())
 
 
 def min_p(z, request, nudge):
@@ -68,10 +69,11 @@ def top_p(z, request, nudge):
 
 def typical_p(z, request, nudge, entropy_nudge=0.0):
     # -ln p - H equals mean(z) - z, a form that keeps tokens apart at a huge temperature.
-    distance = np.abs((np.exp(log_softmax(z)) * z).sum() + entropy_nudge - z)
+    mean = (np.exp(log_softmax(z)) * z).sum()
+    distance = np.abs(np.clip(mean + entropy_nudge, z[-1], 0) - z)
     ranking = np.argsort(distance, kind="stable")
     last = ranking[_reach(z[ranking], request.p.typical_p + nudge)]
-    kept = np.flatnonzero(distance <= distance[last])
+    kept = np.flatnonzero(distance <= distance[last] + max(nudge, 0))
     return int(kept[0]), int(kept[-1]) + 1
 
 

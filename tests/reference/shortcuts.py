@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from samedraw import Runner, SamplingParams
 
 from reference.compare import Tally, check_row
 from reference.request import Request
 from reference.row import Row
 from reference.scenarios import pack_bits
+from samedraw import Runner, SamplingParams
 
 
 def as_logits(*rows):
