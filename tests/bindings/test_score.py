@@ -1,0 +1,165 @@
+"""samedraw.score, for trainers and evaluators."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from reference.compare import assert_close
+from reference.edits import read
+from reference.row import Stage
+from reference.scenarios import SHAPES
+from samedraw import SamplingParams, sample, score
+
+NAMED = [4, 0, 2]
+
+
+def rows_of_every_shape(vocab_size, dtype=torch.bfloat16):
+    rng = np.random.default_rng(vocab_size)
+    logits = torch.from_numpy(np.array([shape(rng, vocab_size) for shape in SHAPES.values()]))
+    logits[:, 3] = 0.5  # No row is empty.
+    return logits.to(dtype)
+
+
+def assert_same_bits(a, b):
+    assert torch.equal(a.flatten().view(torch.int32), b.flatten().view(torch.int32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("vocab_size", [5, 129, 20_011])
+@pytest.mark.parametrize("temperature", [None, 0.7])
+def test_scores_match_float64(vocab_size, dtype, temperature):
+    logits = rows_of_every_shape(vocab_size, dtype)
+    tokens = torch.arange(len(logits)) * 37 % vocab_size
+    got = score(logits, tokens, temperature=temperature, top_n=3, named_token_ids=NAMED)
+    for i, token in enumerate(tokens):
+        stage = Stage(read(logits[i].float().numpy()), float(np.float32(temperature or 1)))
+        top = stage.top(3)
+        assert_close(got.logprobs[i], stage.values[token])
+        assert got.ranks[i] == stage.rank(token)
+        assert_close(got.entropy[i], stage.entropy())
+        assert got.top_token_ids[i, : len(top)].tolist() == list(top)
+        assert_close(got.top_logprobs[i], [*stage.values[top], *[-np.inf] * (3 - len(top))])
+        assert_close(got.named_logprobs[i], stage.values[NAMED])
+
+
+@pytest.mark.parametrize("vocab_size", [17, 1000, 20_011])
+@pytest.mark.parametrize(
+    ("params", "keywords"),
+    [
+        ({"temperature": 0.7, "top_k": 5}, {}),
+        ({"logprobs_mode": "raw_logits"}, {"raw_logits": True}),
+        ({"logprobs_mode": "tempered_logprobs", "temperature": 0.7}, {"temperature": 0.7}),
+        ({"logprobs_mode": "tempered_logprobs", "temperature": 0}, {"temperature": 0}),
+        ({"logprobs_mode": "processed_logprobs", "top_k": 5}, {}),
+        ({"logprobs_mode": "processed_logprobs", "min_p": 0.01}, {}),
+        ({"logprobs_mode": "processed_logprobs", "typical_p": 0.6}, {}),
+        (
+            {"logprobs_mode": "processed_logprobs", "temperature": 3, "top_p": 0.9},
+            {"temperature": 3},
+        ),
+    ],
+    ids=str,
+)
+def test_rescoring_a_rollout_gives_the_samplers_bits(params, keywords, vocab_size):
+    logits = rows_of_every_shape(vocab_size)
+    asked = {"logprobs": 3, "logprob_token_ids": NAMED, "return_entropy": True}
+    kept = {"return_sampling_mask": True, "max_kept_tokens": vocab_size}
+    out = sample(logits, SamplingParams(seed=1, **params, **asked, **kept), [[0]] * len(logits))
+    if params.get("logprobs_mode") == "processed_logprobs":
+        keywords = keywords | {"kept_token_ids": out.kept_tensors}
+    got = score(logits, out.sampled_token_ids[:, 0], top_n=3, named_token_ids=NAMED, **keywords)
+    ids, values, ranks = out.logprobs_tensors
+    assert_same_bits(got.logprobs, values[:, 0].contiguous())
+    assert_same_bits(got.top_logprobs, values[:, 1:].contiguous())
+    assert_same_bits(got.named_logprobs, out.named_tensors.logprobs)
+    assert_same_bits(got.entropy, out.entropy)
+    assert got.top_token_ids.tolist() == ids[:, 1:].tolist()
+    assert got.ranks.tolist() == ranks.tolist()
+
+
+def test_kept_sets_may_be_lists_in_any_order():
+    got = score(torch.zeros(2, 6), torch.tensor([4, 0]), kept_token_ids=[[4, 1, 5], [2]])
+    assert_close(got.logprobs, [-np.log(3), -np.inf])
+    assert got.ranks.tolist() == [3, 6]
+
+
+def test_a_kept_set_that_overflowed_is_refused():
+    params = SamplingParams(return_sampling_mask=True, max_kept_tokens=2)
+    out = sample(torch.zeros(1, 6), params)
+    with pytest.raises(ValueError, match="max_kept_tokens"):
+        score(torch.zeros(1, 6), out.sampled_token_ids[:, 0], kept_token_ids=out.kept_tensors)
+
+
+def test_leading_dimensions_are_kept_and_shifted_views_work():
+    logits = torch.arange(2 * 5 * 40).reshape(2, 5, 40).float().sin().requires_grad_()
+    tokens = torch.arange(10).reshape(2, 5)
+    got = score(logits[:, :-1], tokens[:, 1:], top_n=2, vocab_size=37)
+    expected = logits.detach()[:, :-1, :37].double().log_softmax(-1)
+    assert_close(got.logprobs, expected.gather(-1, tokens[:, 1:, None])[..., 0])
+    assert_close(got.top_logprobs, expected.topk(2).values)
+    assert got.ranks.shape == got.entropy.shape == (2, 4)
+    assert not got.logprobs.requires_grad
+    assert "gradient" in score.__doc__
+    assert score(logits[0, 0], tokens[0, 1], vocab_size=37).logprobs == got.logprobs[0, 0]
+
+
+def test_ignored_tokens_score_0_whatever_their_row():
+    got = score(torch.tensor([[torch.nan] * 2, [0, 0]]), torch.tensor([-100, 1]))
+    assert (got.logprobs[0], got.ranks[0], got.entropy[0]) == (0, 0, 0)
+    assert_close(got.logprobs[1], -np.log(2))
+
+
+def test_an_empty_row_scores_minus_infinity_and_never_nan():
+    got = score(torch.full((1, 3), torch.nan), torch.tensor([1]))
+    assert (got.logprobs.item(), got.ranks.item(), got.entropy.item()) == (-np.inf, 3, 0)
+
+
+def test_each_token_may_have_its_own_temperature():
+    logits, tokens = rows_of_every_shape(100)[:3], torch.tensor([3, 3, 3])
+    got = score(logits, tokens, temperature=torch.tensor([0.5, 1, 2])).logprobs
+    for i, temperature in enumerate([0.5, 1, 2]):
+        assert got[i] == score(logits, tokens, temperature=temperature).logprobs[i]
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"token_ids": torch.tensor([0, 6])},
+        {"token_ids": torch.tensor([0, -1])},
+        {"token_ids": torch.tensor([0, 2**32])},
+        {"token_ids": torch.tensor([0])},
+        {"token_ids": torch.tensor([0.0, 1.0])},
+        {"logits": torch.zeros(2, 6, dtype=torch.int32)},
+        {"temperature": -1},
+        {"temperature": torch.tensor([1, torch.nan])},
+        {"temperature": torch.ones(3)},
+        {"top_n": -2},
+        {"named_token_ids": [6]},
+        {"kept_token_ids": [[0]]},
+        {"kept_token_ids": [[0], [6]]},
+        {"vocab_size": 7},
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_refused_by_name(keywords):
+    with pytest.raises((ValueError, TypeError), match=next(iter(keywords))):
+        score(**{"logits": torch.zeros(2, 6), "token_ids": torch.tensor([0, 1])} | keywords)
+
+
+PEAK_GROWTH = """
+import resource, torch, samedraw
+logits = torch.linspace(-9, 9, 151_936).bfloat16().expand(4, 2049, -1)[:, :-1]
+tokens = torch.arange(8192).reshape(4, 2048)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+assert samedraw.score(logits, tokens).logprobs.isfinite().all()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB on Linux only")
+def test_scoring_8192_rows_of_152k_tokens_takes_under_64_mib():
+    """The rows share their memory, so any copy of the batch would show as 2.3 GiB."""
+    assert int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH])) < 64 * 1024

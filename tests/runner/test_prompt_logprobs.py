@@ -1,0 +1,86 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from reference.compare import assert_close, check_prompt
+from reference.request import Request
+from reference.shortcuts import start, step
+from samedraw import SamplingParams
+
+VOCAB_SIZE = 333
+PROMPT = [5, 332, 0, 17, -200, 17, 128, 9, 200]
+LOGITS = torch.from_numpy(np.random.default_rng(0).normal(0, 3, (9, VOCAB_SIZE))).bfloat16()
+PARAMS = {"prompt_logprobs": 3, "prompt_logprob_token_ids": [7, 1], "seed": 1}
+
+
+def scored(chunks, runner=None, **params):
+    runner = start(VOCAB_SIZE, PROMPT, **PARAMS | params) if runner is None else runner
+    for begin, end in chunks:
+        runner.score_prompt("a", LOGITS[begin:end], begin)
+    return step(runner, LOGITS[-1].float()).prompt_logprobs["a"]
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {},
+        {"prompt_logprobs": 0},
+        {"prompt_logprobs": -1},
+        {"prompt_logprob_start": 6},
+        {"logprobs_mode": "raw_logits"},
+        {"logprobs_mode": "processed_logprobs", "temperature": 0.3, "top_k": 1},
+        {"repetition_penalty": 2, "logit_bias": {17: 5}},
+    ],
+    ids=str,
+)
+def test_prompt_logprobs_are_raw_values_of_the_next_token(params):
+    request = Request(PARAMS | params, PROMPT)
+    check_prompt(request, LOGITS.float().numpy(), scored([(0, 8)], **params))
+
+
+def test_every_chunking_gives_the_same_bits():
+    expected = scored([(0, 9)])
+    for pattern in range(2**8):
+        cuts = [0, *(i + 1 for i in range(8) if pattern >> i & 1), 9]
+        assert scored(pairwise(cuts)) == expected
+
+
+def test_chunks_may_come_again_overlap_or_be_out_of_order():
+    assert scored([(4, 8), (0, 3), (0, 3), (2, 5), (3, 3)]) == scored([(0, 8)])
+
+
+def test_removing_a_request_drops_its_scores_and_they_can_be_given_again():
+    expected, runner = scored([(0, 8)]), start(VOCAB_SIZE, PROMPT, **PARAMS)
+    runner.score_prompt("a", LOGITS[:6], 0)
+    for chunks, entries in (([(6, 8)], [None] * 7 + expected[7:]), ([(0, 2), (2, 8)], expected)):
+        runner.remove_request("a")
+        runner.add_request("a", PROMPT, SamplingParams(**PARAMS))
+        assert scored(chunks, runner) == entries
+
+
+def test_prompt_logprobs_arrive_once_with_the_first_token():
+    runner = start(VOCAB_SIZE, PROMPT, **PARAMS)
+    assert len(scored([(0, 8)], runner)) == len(PROMPT)
+    assert step(runner, LOGITS[0].float()).prompt_logprobs == {}
+    resumed = start(VOCAB_SIZE, PROMPT, [1], **PARAMS)
+    assert step(resumed, LOGITS[0].float()).prompt_logprobs == {}
+
+
+@pytest.mark.model
+def test_prompt_logprobs_match_log_softmax_on_a_real_model(small_model):
+    model, tokenizer = small_model
+    prompt = tokenizer.encode("Tides rise twice a day because the Moon pulls on the oceans.")
+    logits = model(torch.tensor([prompt])).logits[0]
+    runner = start(logits.shape[1], prompt, prompt_logprobs=4)
+    for begin in range(0, len(prompt), 5):
+        runner.score_prompt("a", logits[begin : begin + 5], begin)
+    first, *entries = runner.step(["a"], logits[-1:]).tolists().prompt_logprobs["a"]
+    assert first is None
+    for entry, token, row in zip(entries, prompt[1:], logits.double().log_softmax(1), strict=False):
+        assert_close(entry.logprob, row[token])
+        assert entry.rank == (row >= row[token]).sum()
+        assert [i for i, _ in entry.top] == row.topk(4).indices.tolist()
+        assert_close([value for _, value in entry.top], row.topk(4).values)
+    assert len(entries) == len(prompt) - 1
