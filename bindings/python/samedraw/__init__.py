@@ -1,6 +1,8 @@
 """Turns logits into tokens and logprobs, with the same draw on any batch, rank and device."""
 
+from samedraw import transformers
 from samedraw._extension import Info, __version__, info
+from samedraw.explain import Explanation, explain
 from samedraw.lists import Lists, TokenLogprobs
 from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output
 from samedraw.params import SamplingParams
@@ -10,6 +12,7 @@ from samedraw.scoring import Scores, score
 
 __all__ = [
     "Batch",
+    "Explanation",
     "FlatLogprobs",
     "Info",
     "KeptSets",
@@ -21,7 +24,9 @@ __all__ = [
     "Scores",
     "TokenLogprobs",
     "__version__",
+    "explain",
     "info",
     "sample",
     "score",
+    "transformers",
 ]

@@ -8,6 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from samedraw import _C, request_body
+from samedraw._param_types import Attributes, Keywords
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Field(NamedTuple):
@@ -25,7 +29,7 @@ class Field(NamedTuple):
 FIELDS: dict[str, Field] = {row[0]: Field(*row) for row in _C.fields}
 
 
-class SamplingParams:
+class SamplingParams(Attributes):
     """The parameters of one request, by keyword. None stands for a field's default.
 
     They are checked here, except that token ids meet the vocabulary in `add_request`. An instance
@@ -36,7 +40,8 @@ class SamplingParams:
     _given: dict[str, Any]
     _native: _C.Params
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **keywords: Unpack[Keywords]) -> None:
+        fields: dict[str, Any] = dict(keywords)
         for name in fields.keys() - FIELDS.keys():
             near = difflib.get_close_matches(name, FIELDS, 1)
             hint = f"; did you mean {near[0]!r}?" if near else ""
@@ -67,24 +72,25 @@ class SamplingParams:
         """Return the fields that differ from their defaults."""
         return {name: getattr(self, name) for name in FIELDS if name in self._given}
 
-    def replace(self, **fields: Any) -> SamplingParams:
+    def replace(self, **fields: Unpack[Keywords]) -> SamplingParams:
         """Return a copy with some fields changed."""
-        return type(self)(**{**self._given, **fields})
+        merged: dict[str, Any] = {**self._given, **fields}
+        return type(self)(**merged)
 
     def for_completion(self, index: int) -> SamplingParams:
         """Return the parameters of completion `index` of several, whose seed is `seed + index`."""
         return self.replace(seed=self._native.seed_for_completion(index))
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # A type checker reads Attributes, and so catches a misspelt field.
 
         def __dir__(self) -> list[str]:
             return [*super().__dir__(), *FIELDS]
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in FIELDS:
-            raise AttributeError(f"SamplingParams has no field {name!r}")
-        value = self._given.get(name, FIELDS[name].default)
-        return copy.deepcopy(value) if FIELDS[name].kind == "token_lists" else copy.copy(value)
+        def __getattr__(self, name: str) -> Any:
+            if name not in FIELDS:
+                raise AttributeError(f"SamplingParams has no field {name!r}")
+            value = self._given.get(name, FIELDS[name].default)
+            return copy.deepcopy(value) if FIELDS[name].kind == "token_lists" else copy.copy(value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"SamplingParams cannot be changed; use replace({name}=...)")

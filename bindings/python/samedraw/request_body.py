@@ -33,23 +33,25 @@ _TRANSLATED = """
 
 # Transport, prompt building, output formatting, and settings of features that are refused below.
 _UNRELATED = """
-    add_generation_prompt add_special_tokens assistant_confidence_threshold assistant_lookbehind
-    bos_token_id cache_config cache_implementation cache_prompt cache_salt chat_template
-    chat_template_kwargs compile_config continue_final_message decoder_start_token_id detokenize
-    disable_compile diversity_penalty documents early_stopping functions guided_decoding_backend
-    guided_whitespace_pattern id_slot include include_reasoning include_stop_str_in_output input
-    instructions kv_transfer_params length_penalty lora low_memory max_length media_io_kwargs
-    messages metadata mirostat_eta mirostat_tau mm_processor_kwargs modalities model n_cache_reuse
-    n_discard n_keep num_assistant_tokens num_assistant_tokens_schedule num_beam_groups
-    output_attentions output_hidden_states output_kind output_logits output_scores pad_token_id
-    parallel_tool_calls prediction previous_response_id priority prompt prompt_cache_key
-    prompt_cache_retention prompt_embeds reasoning reasoning_effort reasoning_format
-    remove_invalid_values renormalize_logits request_id response_fields return_dict_in_generate
-    return_legacy_cache return_progress return_token_ids return_tokens return_tokens_as_token_ids
-    safety_identifier service_tier skip_special_tokens spaces_between_special_tokens store stream
+    _commit_hash _from_model_config _original_object_hash add_generation_prompt add_special_tokens
+    assistant_confidence_threshold assistant_early_exit assistant_ensemble_weight
+    assistant_lookbehind bos_token_id cache_config cache_implementation cache_prompt cache_salt
+    chat_template chat_template_kwargs compile_config continue_final_message
+    continuous_batching_config decoder_start_token_id detokenize disable_compile diversity_penalty
+    documents early_stopping functions guided_decoding_backend guided_whitespace_pattern id_slot
+    include include_reasoning include_stop_str_in_output input instructions is_assistant
+    kv_transfer_params length_penalty lora low_memory max_cache_len max_length
+    max_matching_ngram_size media_io_kwargs messages metadata mirostat_eta mirostat_tau
+    mm_processor_kwargs modalities model n_cache_reuse n_discard n_keep num_assistant_tokens
+    num_assistant_tokens_schedule num_beam_groups output_attentions output_hidden_states output_kind
+    output_logits output_scores pad_token_id parallel_tool_calls prediction prefill_chunk_size
+    previous_response_id priority prompt prompt_cache_key prompt_cache_retention prompt_embeds
+    prompt_lookup_num_tokens reasoning reasoning_effort reasoning_format remove_invalid_values
+    renormalize_logits request_id response_fields return_dict_in_generate return_legacy_cache
+    return_progress return_token_ids return_tokens return_tokens_as_token_ids safety_identifier
+    service_tier skip_special_tokens spaces_between_special_tokens speculation_type store stream
     stream_options suffix target_lookbehind timings_per_token tools transformers_version
-    trust_remote_code truncate_prompt_tokens truncation_side use_cache user verbosity
-    _commit_hash _from_model_config _original_object_hash
+    truncate_prompt_tokens truncation_side trust_remote_code use_cache use_mtp user verbosity
 """
 
 # Names that change the result and that a sampler cannot honour, by the reason for refusing them.
@@ -78,18 +80,19 @@ _REFUSED = {
 }
 _REASONS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
 
-# The values with which a refused name asks for nothing. For any other name, these are the empty ones.
+# The values with which a refused name asks for nothing, where those are not the empty ones.
 _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "n_cmpl", "best_of", "num_return_sequences", "num_beams"), (1,)),
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "tfs_z"), (1,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "response_format": ({}, {"type": "text"}),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ([],)),
     "min_keep": (0, 1),
     "t_max_predict_ms": (0, -1),
 }
 _EMPTY_VALUES: tuple[Any, ...] = (0, "", [], (), {})
 
-# llama-server's samplers: the filter stage of each (None for an edit), and the fields that turn it on.
+# llama-server's samplers: each one's filter stage (None for an edit), and the fields that it uses.
 _LLAMA_SAMPLERS = {
     "penalties": (None, ("repetition_penalty", "frequency_penalty", "presence_penalty")),
     "dry": (None, ("dry_multiplier",)),
@@ -109,7 +112,7 @@ def to_fields(body: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> dict[st
     Nulls and fields that do not touch sampling are dropped, as are the names in `ignore`, which the
     caller handles itself. Any other field that cannot be honoured raises ValueError.
     """
-    from samedraw.params import FIELDS  # noqa: PLC0415 - params imports this module
+    from samedraw.params import FIELDS  # Here, because that module imports this one.
 
     given = _flatten(body, {ignore} if isinstance(ignore, str) else set(ignore))
     known = {*FIELDS, *_RENAMED, *_TRANSLATED.split()}
@@ -148,7 +151,9 @@ def _flatten(body: object, ignore: Collection[str], what: str = "a request body"
 
 def _put(fields: dict[str, Any], field: str, value: Any, source: str) -> None:
     if field in fields and fields[field] != value:
-        raise ValueError(f"{field} is given twice: as {fields[field]!r}, and by {source} as {value!r}")
+        raise ValueError(
+            f"{field} is given twice: as {fields[field]!r}, and by {source} as {value!r}"
+        )
     fields[field] = value
 
 
@@ -205,7 +210,9 @@ def _pairs(name: str, value: object) -> list[tuple[Any, Any]]:
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in value
     ):
         return [(key, bias) for key, bias in value]
-    raise TypeError(f"{name} must map token ids to biases or list [id, bias] pairs, got {value!r:.60}")
+    raise TypeError(
+        f"{name} must map token ids to biases or list [id, bias] pairs, got {value!r:.60}"
+    )
 
 
 def _read_bias(given: Mapping[str, Any], fields: dict[str, Any]) -> None:

@@ -1,0 +1,84 @@
+"""The `samedraw` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import samedraw
+from samedraw.cli.terminal import escape
+
+_COMMANDS = {
+    "generate": ("samedraw.cli.generate", "Generate text with a Hugging Face model."),
+    "score": ("samedraw.cli.score", "Score a text, or the labels that could follow it."),
+    "explain": ("samedraw.cli.explain", "Show what each sampling stage does to the next token."),
+    "bench": ("samedraw.bench", "Time the sampler against one read of the logits."),
+    "parity": ("samedraw.dp.parity", "Check every layout and device against one CPU rank."),
+    "info": ("samedraw.cli.info", "Show the versions, instruction set and GPU support."),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    return report_errors(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def report_errors(action: Callable[[], int]) -> int:
+    """Run `action`, turning any failure into one line on stderr and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = action()
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("SAMEDRAW_TRACEBACK") == "1":
+            raise
+        cause = " ".join(str(error).split()) or type(error).__name__
+        print(f"samedraw: error: {escape(cause)}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError | TypeError) else 1
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    overview = _Parser(prog="samedraw", description="Exact, fast sampling for language models.")
+    overview.add_argument("--version", action="version", version=samedraw.__version__)
+    commands = overview.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = overview.parse_args(argv[:1] or ["--help"]).command
+
+    module_name, summary = _COMMANDS[name]
+    command = importlib.import_module(module_name)
+    parser = _Parser(prog=f"samedraw {name}", description=summary, allow_abbrev=False)
+    command.add_arguments(parser)
+    args, unknown = parser.parse_known_intermixed_args(_with_hyphens(argv[1:]))
+    if unknown:
+        flags = re.findall(r"--[\w-]+", parser.format_help())
+        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
+        hint = f"; did you mean {nearest[0]}?" if nearest else ""
+        parser.error(f"unknown argument {unknown[0]!r}{hint}")
+    return int(command.run(args))
+
+
+def _with_hyphens(argv: list[str]) -> list[str]:
+    """Accept --top_p for --top-p, since that is how the parameter is spelled everywhere else."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    flag = re.compile(r"^--\w+(?==|$)")
+    return [flag.sub(lambda m: m[0].replace("_", "-"), arg) for arg in argv[:end]] + argv[end:]

@@ -1,0 +1,157 @@
+"""A small engine around the runner: scheduling, forward passes, drafts and stop strings.
+
+Each rank owns a block of the requests. After every step all ranks gather the same lists and keep
+the same books, so they agree on when to stop without a further message.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+import samedraw
+from samedraw import Lists, Runner, TokenLogprobs
+from samedraw.cli.job import Job, Request
+from samedraw.cli.model import Model, Stream, Vocabulary
+
+_LONGEST_LOOKUP = 3
+
+
+@dataclass
+class Completion:
+    """What a request has produced so far."""
+
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    text: str = ""
+    finish_reason: str | None = None
+    stop_string: str | None = None
+    error: str | None = None
+    num_nans: int = 0
+    accepted_drafts: int = 0
+
+
+def look_up_drafts(history: Sequence[int], limit: int) -> list[int]:
+    """The tokens that followed the latest earlier copy of the history's end."""
+    for size in range(_LONGEST_LOOKUP if limit > 0 else 0, 0, -1):
+        suffix = history[-size:]
+        for end in range(len(history) - 1, size - 1, -1):
+            if history[end - size : end] == suffix:
+                return list(history[end : end + limit])
+    return []
+
+
+class Engine:
+    """Generates a job's completions, alone or as one rank of the default process group."""
+
+    def __init__(self, job: Job, vocabulary: Vocabulary, model: Model) -> None:
+        self.completions = [Completion(request) for request in job.requests]
+        self.device = model.device
+        self.sampling_seconds: list[float] = []
+        self.num_ranks = dist.get_world_size() if dist.is_initialized() else 1
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        total = len(self.completions)
+        first, end = (-(-total * r // self.num_ranks) for r in (rank, rank + 1))
+        self._waiting = [str(index) for index in reversed(range(first, end))]
+        self._streams: dict[str, Stream] = {}
+        self._job, self.vocabulary, self._model = job, vocabulary, model
+        capacity = min(job.batch_size, total)
+        self._runner = Runner(vocabulary.size, capacity, str(model.device), **job.runner_options)
+
+    def steps(self) -> Iterator[Lists]:
+        """Run to the end, and yield every step's lists, gathered from all ranks."""
+        unfinished = len(self.completions)
+        while unfinished:
+            while self._waiting and len(self._streams) < self._job.batch_size:
+                self._admit(self._waiting.pop())
+            lists = self._step()
+            for row, req_id in enumerate(lists.req_ids):
+                if self._record(lists, row).finish_reason is not None:
+                    unfinished -= 1
+                    if self._streams.pop(req_id, None) is not None:
+                        self._runner.remove_request(req_id)
+            yield lists
+
+    def _admit(self, req_id: str) -> None:
+        request = self.completions[int(req_id)].request
+        params, known = request.params, request.prompt_token_ids[:-1]
+        self._runner.add_request(req_id, request.prompt_token_ids, params)
+        stream = self._streams[req_id] = Stream(self._model, can_rewind=self._job.num_drafts > 0)
+        if params.prompt_logprobs is None and not params.prompt_logprob_token_ids:
+            stream.skip(known)
+        else:
+            for start, logits in stream.feed_chunks(known):
+                self._runner.score_prompt(req_id, logits, start)
+
+    def _step(self) -> Lists:
+        drafts, rows = {}, []
+        for req_id, stream in self._streams.items():
+            completion = self.completions[int(req_id)]
+            history = completion.request.prompt_token_ids + completion.token_ids
+            room = self.vocabulary.context - len(history)
+            if guess := look_up_drafts(history, min(self._job.num_drafts, room)):
+                drafts[req_id] = guess
+            rows.append(stream.feed(history[-1:] + guess))
+        no_rows = torch.empty(0, self.vocabulary.size, device=self.device)
+        logits = torch.cat(rows) if rows else no_rows
+
+        if logits.is_cuda:  # Or the model's queued kernels would be timed too.
+            torch.cuda.synchronize(logits.device)
+        start = time.perf_counter()
+        out = self._runner.step(list(self._streams), logits, draft_token_ids=drafts or None)
+        if logits.is_cuda:
+            torch.cuda.synchronize(logits.device)
+        if rows:
+            self.sampling_seconds.append(time.perf_counter() - start)
+
+        lists = (samedraw.dp.gather(out) if self.num_ranks > 1 else out).tolists()
+        for req_id, token_ids in zip(lists.req_ids, lists.sampled_token_ids, strict=True):
+            if req_id in drafts:
+                self._streams[req_id].rewind(len(drafts[req_id]) + 1 - len(token_ids))
+        return lists
+
+    def _record(self, lists: Lists, row: int) -> Completion:
+        req_id = lists.req_ids[row]
+        completion = self.completions[int(req_id)]
+        completion.finish_reason = lists.finish_reasons[row]
+        completion.error = lists.errors.get(req_id)
+        completion.num_nans += lists.num_nans[row]
+        if req_id in lists.prompt_logprobs:
+            completion.prompt_logprobs = lists.prompt_logprobs[req_id]
+
+        taken = 0
+        for token_id in lists.sampled_token_ids[row]:
+            completion.token_ids.append(token_id)
+            taken += 1
+            if completion.request.stop and self._cut_at_stop_string(completion):
+                break
+        completion.accepted_drafts += max(taken - 1, 0)
+        if (logprobs := lists.logprobs[row]) is not None:
+            completion.logprobs = completion.logprobs or []
+            completion.logprobs += logprobs[:taken]
+        if completion.finish_reason is not None and completion.stop_string is None:
+            shown = completion.token_ids[: -1 if completion.finish_reason == "stop" else None]
+            completion.text = self.vocabulary.decode_after(
+                completion.request.prompt_token_ids, shown
+            )
+        return completion
+
+    def _cut_at_stop_string(self, completion: Completion) -> bool:
+        """Finish the completion if its newest token completes a stop string."""
+        request = completion.request
+        searched = len(completion.text.rstrip("\ufffd"))  # That stands for part of a character.
+        text = self.vocabulary.decode_after(request.prompt_token_ids, completion.token_ids)
+        completion.text = text
+        found = [(text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in request.stop]
+        found = [(position, stop) for position, stop in found if position >= 0]
+        if not found or len(completion.token_ids) <= request.params.min_tokens:
+            return False
+        position, completion.stop_string = min(found)
+        completion.text, completion.finish_reason, completion.error = text[:position], "stop", None
+        return True

@@ -1,0 +1,182 @@
+"""`samedraw explain`: the next token's candidates, stage by stage."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from samedraw.cli import flags, model, prompts, terminal
+from samedraw.cli.job import Request, make_requests, read_defaults, read_runner_options
+from samedraw.cli.model import Model, ModelSpec, Stream, Vocabulary
+from samedraw.cli.terminal import count, escape, percent, prose, quote
+from samedraw.explain import Explanation, Stage, explain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
+    model.add_arguments(parser)
+    prompts.add_arguments(parser)
+    group = parser.add_argument_group("explaining")
+    group.add_argument(
+        "--token",
+        action="append",
+        default=[],
+        type=flags.text,
+        metavar="TEXT",
+        help="say which stage removed this token; mind the leading space",
+    )
+    group.add_argument(
+        "--token-id",
+        action="append",
+        default=[],
+        type=flags.non_negative_int,
+        metavar="ID",
+        help="the same for a token id",
+    )
+    group.add_argument(
+        "--output",
+        default="",
+        type=flags.text,
+        metavar="TEXT",
+        help="what was generated so far, which penalties count apart from the prompt",
+    )
+    group.add_argument(
+        "--top",
+        type=flags.non_negative_int,
+        default=5,
+        metavar="N",
+        help="tokens to show at each stage (default: %(default)s)",
+    )
+    group.add_argument("--json", action="store_true", help="print a JSON array of explanations")
+    flags.add_sampling_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = ModelSpec.from_args(args)
+    defaults = read_defaults(args)
+    given = prompts.read_prompts(args)
+    vocabulary = Vocabulary(spec.name)
+    options = read_runner_options(args, vocabulary)
+    requests = make_requests(given, defaults, vocabulary, options)
+    network = Model(spec)
+
+    console, results = terminal.console(), []
+    for request in requests:
+        prompt_ids = request.prompt_token_ids
+        output_ids = vocabulary.encode_after(prompt_ids, args.output)
+        history = prompt_ids + output_ids
+        if len(history) >= vocabulary.context:
+            raise ValueError(f"the prompt and --output fill the context of {vocabulary.context}")
+        watched = [_one_token(vocabulary, history, text) for text in args.token] + args.token_id
+        logits = Stream(network).next_logits(history)
+        found = explain(logits, request.params, prompt_ids, output_ids, top_n=args.top, **options)
+        results.append(_data(request, found, watched, vocabulary))
+        if not args.json:
+            _print(console, request, args.output, results[-1])
+    if args.json:
+        terminal.print_json(results)
+    return 0
+
+
+def _one_token(vocabulary: Vocabulary, history: list[int], text: str) -> int:
+    token_ids = vocabulary.encode_after(history, text)
+    if len(token_ids) != 1:
+        pieces = ", ".join(quote(vocabulary.piece(token_id)) for token_id in token_ids)
+        raise ValueError(f"--token {quote(text)} is {len(token_ids)} tokens, not one: {pieces}")
+    return token_ids[0]
+
+
+def _data(
+    request: Request, found: Explanation, watched: list[int], vocabulary: Vocabulary
+) -> dict[str, Any]:
+    def token(token_id: int, stage: Stage) -> dict[str, Any]:
+        return {
+            "token_id": token_id,
+            "token": vocabulary.piece(token_id),
+            "probability": float(stage.probabilities[token_id]),
+        }
+
+    def removed(before: Stage, stage: Stage) -> list[dict[str, Any]]:
+        return [token(i, before) for i, _ in before.top if stage.logits[i] == -math.inf]
+
+    def fate(token_id: int) -> dict[str, Any]:
+        removed_by = found.removed_by(token_id)
+        raw = float(found.stages[0].probabilities[token_id])
+        return token(token_id, found.stages[-1]) | {
+            "raw_probability": raw,
+            "removed_by": removed_by,
+        }
+
+    stages = [
+        {
+            "name": stage.name,
+            "num_kept": stage.num_kept,
+            "mass": stage.mass,
+            "top": [token(token_id, stage) for token_id, _ in stage.top],
+            "removed_from_top": removed(before, stage),
+        }
+        for before, stage in zip([found.stages[0], *found.stages], found.stages, strict=False)
+    ]
+    return {
+        "id": request.prompt.id,
+        "prompt": request.prompt.content,
+        "params": request.params.to_dict(),
+        "stages": stages,
+        "tokens": [fate(token_id) for token_id in watched],
+        "drawn": None if found.token_id is None else fate(found.token_id),
+        "error": found.error,
+    }
+
+
+def _print(console: Console, request: Request, output: str, data: dict[str, Any]) -> None:
+    console.rule(Text(escape(request.name), style="bold"), align="left", style="dim")
+    heading = [("prompt", prose(request.prompt.text))]
+    heading += [("output", prose(output))] if output else []
+    heading += [("params", Text(terminal.settings(data["params"]), style="dim"))]
+    console.print(terminal.labelled(heading), "")
+
+    table = terminal.table(
+        "stage", "kept", "mass", "token", "prob", "", numeric=("kept", "mass", "prob")
+    )
+    for stage in data["stages"]:
+        rows: list[list[str | Text]] = [
+            [
+                quote(token["token"]),
+                percent(token["probability"]),
+                terminal.bar(token["probability"], 30),
+            ]
+            for token in stage["top"]
+        ]
+        rows += [
+            [Text(quote(token["token"]), style="red"), Text("out", style="red")]
+            for token in stage["removed_from_top"]
+        ]
+        first, *others = rows or [[]]
+        name = Text(stage["name"], style="bold")
+        table.add_row(name, f"{stage['num_kept']:,}", percent(stage["mass"]), *first)
+        for row in others:
+            table.add_row("", "", "", *row)
+        table.add_section()
+    console.print(table)
+    console.print("\nmass: the model's own probability for the tokens that are kept\n", style="dim")
+
+    for token in data["tokens"]:
+        console.print(_verdict(token))
+    if drawn := data["drawn"]:
+        among = count(data["stages"][-1]["num_kept"], "token")
+        console.print(Text.assemble("Drew ", (quote(drawn["token"]), "bold"), f" from {among}.\n"))
+    else:
+        console.print(f"Nothing was drawn: {escape(data['error'])}.\n", style="red")
+
+
+def _verdict(token: dict[str, Any]) -> Text:
+    start = f" (id {token['token_id']}) starts at {token['raw_probability'] * 100:.3g}% and is "
+    if token["removed_by"] is None:
+        end = (f"kept, at {token['probability'] * 100:.3g}%", "green")
+    else:
+        end = (f"removed by {token['removed_by']}", "red")
+    return Text.assemble((quote(token["token"]), "bold"), start, end, ".")

@@ -1,0 +1,128 @@
+"""A flag for every sampling parameter, made from `FIELDS`, and the types of flags' values."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Any
+
+from samedraw.params import FIELDS, Field
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
+
+def text(value: str) -> str:
+    r"""Text in which \n, \r and \t stand for characters that are hard to type in a shell."""
+    return re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], value)
+
+
+def positive_int(value: str) -> int:
+    return _int_from(1, value)
+
+
+def non_negative_int(value: str) -> int:
+    return _int_from(0, value)
+
+
+def _int_from(least: int, value: str) -> int:
+    if not value.strip().isdecimal() or int(value) < least:
+        raise argparse.ArgumentTypeError(f"expected an integer, {least} or more, got {value!r}")
+    return int(value)
+
+
+def _items(value: str) -> list[str]:
+    return value.replace(",", " ").split()
+
+
+def _ids(value: str) -> list[int]:
+    return [int(item) for item in _items(value)]
+
+
+def _pairs(value: str) -> list[list[str]]:
+    return [re.split("[=:]", item) for item in _items(value)]
+
+
+def _filter_order(value: str) -> str | list[str]:
+    return value if value in ("llama.cpp", "transformers") else _items(value)
+
+
+# How each kind of field is typed: its placeholder, an example, and how to read it.
+_FORMS: dict[str, tuple[str, str, Callable[[str], Any]]] = {
+    "float": ("X", "0.5", float),
+    "int": ("N", "5", int),
+    "token_ids": ("ID,...", "11,12", _ids),
+    "token_lists": ("ID,...;...", "11,12;13", lambda v: [_ids(part) for part in v.split(";")]),
+    "logit_bias": ("ID=X,...", "11=2.5,12=-inf", lambda v: [[i, float(x)] for i, x in _pairs(v)]),
+    "logprobs_mode": ("MODE", "raw_logits", str),
+    "filter_order": ("ORDER", "top_k,temperature", _filter_order),
+    "repetition_detection": (
+        "NAME=N,...",
+        "max_pattern_size=8,min_count=3",
+        lambda v: {name: int(number) for name, number in _pairs(v)},
+    ),
+    "callables": (
+        "MODULE:NAME,...",
+        "my_module:my_function",
+        lambda v: [pkgutil.resolve_name(name) for name in _items(v)],
+    ),
+}
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling parameters (lists and maps may also be JSON)")
+    group.add_argument(
+        "--params",
+        metavar="FILE",
+        help="a JSON request body or generation_config.json; flags override it",
+    )
+    for field in FIELDS.values():
+        flag = "--" + field.name.replace("_", "-")
+        if field.kind == "bool":
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=_help(field))
+        else:
+            metavar = _FORMS[field.kind][0]
+            group.add_argument(flag, type=_reader(field), metavar=metavar, help=_help(field))
+
+    group = parser.add_argument_group("sampling parameters as text")
+    for flag, action, summary in (
+        ("--bad-words", "append", "never produce this word or phrase; repeat the flag for more"),
+        ("--dry-sequence-breakers", "append", "tokens with this text end a repeat for DRY"),
+        ("--think-start", "store", "opens thinking (default: <think>, if that is one token)"),
+        ("--think-end", "store", "closes thinking (default: </think>, likewise)"),
+        ("--think-closing", "store", "forced ahead of the end marker when the budget runs out"),
+    ):
+        group.add_argument(flag, action=action, type=text, metavar="TEXT", help=summary)
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as a request body."""
+    names = (*FIELDS, "n", "stop", "bad_words", "dry_sequence_breakers")
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _help(field: Field) -> str:
+    words = [field.help]
+    if field.kind in ("logprobs_mode", "filter_order"):
+        words.append(f"Allowed: {field.allowed}.")
+    if field.kind != "bool" and field.default:
+        default = f"{field.default:g}" if field.kind == "float" else field.default
+        words.append(f"Default: {default}.")
+    return " ".join(words).replace("%", "%%")
+
+
+def _reader(field: Field) -> Callable[[str], Any]:
+    _, example, read = _FORMS[field.kind]
+
+    def reader(value: str) -> Any:
+        try:
+            return json.loads(value) if value.lstrip().startswith(("[", "{")) else read(value)
+        except (ImportError, AttributeError) as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        except ValueError:
+            message = f"expected a value such as {example}, got {value!r}"
+            raise argparse.ArgumentTypeError(message) from None
+
+    return reader

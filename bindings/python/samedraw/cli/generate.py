@@ -1,0 +1,113 @@
+"""`samedraw generate`: completions from a Hugging Face model, on one rank or several."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+
+import samedraw
+from samedraw.cli import flags, model, prompts, ranks, report, terminal
+from samedraw.cli.engine import Engine
+from samedraw.cli.job import Job, make_requests, read_defaults, read_runner_options
+from samedraw.cli.model import ModelSpec, Vocabulary
+from samedraw.cli.terminal import count, escape
+
+_DEFAULT_MAX_TOKENS = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [PROMPT ...] [options]"
+    parser.epilog = f"--max-tokens is {_DEFAULT_MAX_TOKENS} unless a flag or a file sets it."
+    model.add_arguments(parser)
+    prompts.add_arguments(parser)
+    group = parser.add_argument_group("generating")
+    group.add_argument("-n", "--n", type=flags.positive_int, help="completions of each prompt")
+    group.add_argument(
+        "--stop", action="append", type=flags.text, metavar="TEXT", help="end before this text"
+    )
+    group.add_argument(
+        "--dp", type=flags.positive_int, metavar="N", help="share the requests among N processes"
+    )
+    group.add_argument(
+        "--batch-size",
+        type=flags.positive_int,
+        default=Job.batch_size,
+        metavar="N",
+        help="requests in progress on each rank (default: %(default)s)",
+    )
+    group.add_argument(
+        "--drafts",
+        type=flags.non_negative_int,
+        default=0,
+        metavar="N",
+        help="verify up to N tokens a step, guessed from the text so far",
+    )
+    group.add_argument("--json", action="store_true", help="print a JSON array of completions")
+    group.add_argument("--quiet", action="store_true", help="show no progress bar")
+    flags.add_sampling_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not ranks.under_torchrun():
+        job, vocabulary = _make_job(args)
+        with ranks.local_ranks(job, vocabulary, args.dp or 1) as engine:
+            seconds = _generate(engine, quiet=args.quiet)
+        return _report(engine, seconds, args)
+
+    is_first = os.environ["RANK"] == "0"
+    with ranks.torchrun_rank(lambda: _make_job(args)[0], args.device) as own_engine:
+        if own_engine is None:
+            return 0  # Rank 0 reports why. A failure here could get it killed before it does.
+        seconds = _generate(own_engine, quiet=args.quiet or not is_first)
+    return _report(own_engine, seconds, args) if is_first else 0
+
+
+def _make_job(args: argparse.Namespace) -> tuple[Job, Vocabulary]:
+    if ranks.under_torchrun() and args.dp not in (None, int(os.environ["WORLD_SIZE"])):
+        raise ValueError(f"--dp {args.dp} differs from torchrun's {os.environ['WORLD_SIZE']} ranks")
+    spec = ModelSpec.from_args(args)
+    defaults = read_defaults(args)
+    given = prompts.read_prompts(args)
+    vocabulary = Vocabulary(spec.name)
+    options = read_runner_options(args, vocabulary)
+    requests = make_requests(given, defaults, vocabulary, options, _DEFAULT_MAX_TOKENS)
+    return Job(spec, requests, options, args.batch_size, args.drafts), vocabulary
+
+
+def _generate(engine: Engine, *, quiet: bool) -> float:
+    def tokens_expected() -> int:
+        return sum(
+            len(c.token_ids) if c.finish_reason else c.request.params.max_tokens or 0
+            for c in engine.completions
+        )
+
+    start = time.perf_counter()
+    with terminal.progress_bar(quiet=quiet) as progress:
+        task = progress.add_task("tokens", total=tokens_expected())
+        for lists in engine.steps():
+            progress.advance(task, sum(map(len, lists.sampled_token_ids)))
+            if any(lists.finish_reasons) and not progress.disable:
+                progress.update(task, total=tokens_expected())
+    return time.perf_counter() - start
+
+
+def _report(engine: Engine, seconds: float, args: argparse.Namespace) -> int:
+    completions, vocabulary = engine.completions, engine.vocabulary
+    if args.json:
+        terminal.print_json([report.completion_data(c, vocabulary) for c in completions])
+    else:
+        console = terminal.console()
+        for completion in completions:
+            report.print_completion(console, completion, vocabulary)
+        tokens = count(sum(len(c.token_ids) for c in completions), "token")
+        device = samedraw.info()["isa"] if engine.device.type == "cpu" else engine.device.type
+        where = f"{count(engine.num_ranks, 'rank')} ({device})"
+        summary = f"{tokens} in {seconds:.1f} s on {where}, {report.sampling_time(engine)}"
+        console.print(summary, style="dim")
+    failed = [completion for completion in completions if completion.error is not None]
+    for completion in failed:
+        message = escape(f"{completion.request.prompt.place}: {completion.error}")
+        print(f"samedraw: error: {message}", file=sys.stderr)
+    return 1 if failed else 0

@@ -1,0 +1,29 @@
+"""`samedraw info`: what this build can do on this machine."""
+
+from __future__ import annotations
+
+import argparse
+
+import samedraw
+from samedraw import _C
+from samedraw.cli import terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    info = samedraw.info()
+    if args.json:
+        terminal.print_json(info)
+        return 0
+    rows = [
+        ("samedraw", info["version"]),
+        ("torch", info["torch"]),
+        ("instruction set", f"{info['isa']} (available: {', '.join(_C.supported_isas())})"),
+        ("CUDA", ", ".join(f"sm_{arch}" for arch in info["cuda_archs"]) or "not built"),
+        ("NCCL", "built" if info["nccl"] else "not built"),
+    ]
+    terminal.console().print(terminal.labelled(rows))
+    return 0

@@ -1,0 +1,204 @@
+"""`samedraw score`: a text's logprobs and perplexity, or the odds of what could follow it."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.text import Text
+
+import samedraw
+from samedraw import TokenLogprobs
+from samedraw.cli import flags, model, prompts, report, terminal
+from samedraw.cli.model import Model, ModelSpec, Stream, Vocabulary
+from samedraw.cli.prompts import Prompt, at
+from samedraw.cli.terminal import count, escape, percent, prose, quote
+
+_LARGEST_EXPONENT = math.log(sys.float_info.max)
+
+
+@dataclass(frozen=True)
+class _Label:
+    label: str
+    token_ids: list[int]
+    logit: float | None  # Raw; a label of several tokens has none.
+    logprob: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [TEXT ...] [options]"
+    parser.epilog = "A classifier, such as a reward model, needs no labels: its classes are shown."
+    model.add_arguments(parser)
+    prompts.add_arguments(parser, "TEXT")
+    group = parser.add_argument_group("scoring")
+    group.add_argument(
+        "--label",
+        action="append",
+        default=[],
+        type=flags.text,
+        metavar="TEXT",
+        help="score this as a continuation, not the text itself; mind the leading space",
+    )
+    group.add_argument(
+        "--label-id",
+        action="append",
+        default=[],
+        type=flags.non_negative_int,
+        metavar="ID",
+        help="the same for a token id, such as the 0 whose logit is a reward",
+    )
+    group.add_argument(
+        "--top", type=flags.non_negative_int, default=0, metavar="N", help="alternatives to show"
+    )
+    group.add_argument("--temperature", type=float, metavar="T", help="divide the logits by T")
+    group.add_argument("--json", action="store_true", help="print a JSON array of results")
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = ModelSpec.from_args(args)
+    texts = prompts.read_prompts(args)
+    vocabulary = Vocabulary(spec.name)
+    if (largest := max(args.label_id, default=0)) >= vocabulary.size:
+        raise ValueError(f"--label-id {largest} is outside [0, {vocabulary.size})")
+    encoded = [_encode(text, vocabulary, args) for text in texts]
+    network = Model(spec, allow_classifier=True)
+    if network.class_names and (args.label or args.label_id):
+        raise ValueError(f"{spec.name} is a classifier with labels of its own; leave out --label")
+
+    console, results = terminal.console(), []
+    for text, (token_ids, labels) in zip(texts, encoded, strict=True):
+        result: dict[str, Any] = {"id": text.id, "text": text.content, "token_ids": token_ids}
+        if network.class_names or labels:
+            scored = _score_labels(network, token_ids, labels, args.temperature)
+            results.append(result | {"labels": _label_data(scored)})
+            if not args.json:
+                _print_labels(console, text, results[-1]["labels"])
+        else:
+            entries = _score_tokens(network, token_ids, args)
+            tokens = [report.token_data(entry, vocabulary) for entry in entries]
+            results.append(result | _totals(entries) | {"logprobs": tokens})
+            if not args.json:
+                _print_tokens(console, text, results[-1], entries, vocabulary)
+    if args.json:
+        terminal.print_json(results)
+    return 0
+
+
+def _encode(
+    text: Prompt, vocabulary: Vocabulary, args: argparse.Namespace
+) -> tuple[list[int], dict[str, list[int]]]:
+    with at(text.place):
+        token_ids = text.token_ids(vocabulary)
+        labels = {label: vocabulary.encode_after(token_ids, label) for label in args.label}
+        for token_id in args.label_id:
+            if [token_id] not in labels.values():
+                piece = vocabulary.piece(token_id)
+                labels[f"{piece} ({token_id})" if piece in labels else piece] = [token_id]
+        for label, label_ids in labels.items():
+            if not label_ids:
+                raise ValueError(f"the label {label!r} has no tokens")
+            if len(token_ids) + len(label_ids) - 1 > vocabulary.context:
+                raise ValueError(f"the label {label!r} does not fit the model's context")
+    return token_ids, labels
+
+
+def _score_tokens(
+    network: Model, token_ids: list[int], args: argparse.Namespace
+) -> list[TokenLogprobs | None]:
+    entries: list[TokenLogprobs | None] = [None]  # Nothing predicts the first token.
+    for start, logits in Stream(network).feed_chunks(token_ids[:-1]):
+        targets = token_ids[start + 1 : start + 1 + len(logits)]
+        scores = samedraw.score(
+            logits,
+            torch.tensor(targets, device=logits.device),
+            temperature=args.temperature,
+            top_n=min(args.top, logits.shape[1]),
+        )
+        for row, token_id in enumerate(targets):
+            top = []
+            if args.top:
+                ids, values = scores.top_token_ids[row].tolist(), scores.top_logprobs[row].tolist()
+                top = [pair for pair in zip(ids, values, strict=True) if pair[1] > -math.inf]
+            logprob, rank = float(scores.logprobs[row]), int(scores.ranks[row])
+            entries.append(
+                TokenLogprobs(token_id, logprob, rank, top, [], float(scores.entropy[row]))
+            )
+    return entries
+
+
+def _totals(entries: list[TokenLogprobs | None]) -> dict[str, Any]:
+    values = [entry.logprob for entry in entries if entry is not None]
+    total = math.fsum(values)
+    perplexity = math.exp(min(-total / len(values), _LARGEST_EXPONENT)) if values else None
+    return {"num_scored": len(values), "logprob": total, "perplexity": perplexity}
+
+
+def _score_labels(
+    network: Model, token_ids: list[int], labels: dict[str, list[int]], temperature: float | None
+) -> list[_Label]:
+    def scored(label: str, ids: list[int], logits: torch.Tensor) -> _Label:
+        targets = torch.tensor(ids, device=logits.device)
+        logprobs = samedraw.score(logits, targets, temperature=temperature).logprobs
+        raw = samedraw.score(logits, targets, raw_logits=True).logprobs
+        return _Label(
+            label, ids, float(raw[0]) if len(ids) == 1 else None, math.fsum(logprobs.tolist())
+        )
+
+    if network.class_names:
+        logits = network.classify(token_ids)
+        return [scored(name, [index], logits) for index, name in enumerate(network.class_names)]
+    stream = Stream(network, can_rewind=any(len(ids) > 1 for ids in labels.values()))
+    first_row = stream.next_logits(token_ids)
+    results = []
+    for label, ids in labels.items():
+        later_rows = [stream.feed(ids[:-1])] if len(ids) > 1 else []
+        stream.rewind(len(ids) - 1)
+        results.append(scored(label, ids, torch.cat([first_row, *later_rows])))
+    return results
+
+
+def _label_data(labels: list[_Label]) -> list[dict[str, Any]]:
+    logprobs = torch.tensor([label.logprob for label in labels], dtype=torch.float64)
+    shares = logprobs.softmax(dim=0).nan_to_num(0.0).tolist()
+    return [
+        asdict(label) | {"probability": math.exp(label.logprob), "share": share}
+        for label, share in zip(labels, shares, strict=True)
+    ]
+
+
+def _print_labels(console: Console, text: Prompt, labels: list[dict[str, Any]]) -> None:
+    console.rule(Text(escape(text.id), style="bold"), align="left", style="dim")
+    console.print(terminal.labelled([("text", prose(text.text))]), "")
+    numeric = ("raw logit", "logprob", "prob", *(["among labels"] if len(labels) > 1 else []))
+    table = terminal.table("label", *numeric, "", numeric=numeric)
+    for label in labels:
+        logit = "" if label["logit"] is None else f"{label['logit']:.4f}"
+        share = [percent(label["share"]), terminal.bar(label["share"])] if len(labels) > 1 else []
+        name = Text(quote(label["label"]), style="bold")
+        table.add_row(name, logit, f"{label['logprob']:.4f}", percent(label["probability"]), *share)
+    console.print(table, "")
+
+
+def _print_tokens(
+    console: Console,
+    text: Prompt,
+    result: dict[str, Any],
+    entries: list[TokenLogprobs | None],
+    vocabulary: Vocabulary,
+) -> None:
+    console.rule(Text(escape(text.id), style="bold"), align="left", style="dim")
+    console.print(report.token_table(result["token_ids"], entries, vocabulary), "")
+    if result["perplexity"] is None:
+        console.print("The text is one token, and nothing predicts the first token.\n")
+        return
+    detail = (
+        f" over {count(result['num_scored'], 'token')}, total logprob {result['logprob']:.4f}\n"
+    )
+    console.print(
+        Text.assemble((f"perplexity {result['perplexity']:.6g}", "bold"), (detail, "dim"))
+    )

@@ -1,0 +1,264 @@
+"""Sample with samedraw inside transformers' `generate`.
+
+    model.generate(**inputs, custom_generate=samedraw.transformers.generate)
+
+transformers keeps its own loop, and with it caches, compilation, encoders and streaming. That loop
+is run greedily, over a logits processor that draws with samedraw and marks the drawn token.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from samedraw._extension import info
+from samedraw.lists import TokenLogprobs
+from samedraw.params import SamplingParams
+from samedraw.runner import Runner
+
+# transformers' processors that are one of samedraw's parameters, in the order in which both apply
+# them: class name -> (parameter, the attribute that holds its value).
+_CONTROLS = {
+    "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
+    "NoRepeatNGramLogitsProcessor": ("no_repeat_ngram_size", "ngram_size"),
+    "TemperatureLogitsWarper": ("temperature", "temperature"),
+    "TopKLogitsWarper": ("top_k", "top_k"),
+    "TopPLogitsWarper": ("top_p", "top_p"),
+    "MinPLogitsWarper": ("min_p", "min_p"),
+    "TypicalLogitsWarper": ("typical_p", "mass"),
+    "EpsilonLogitsWarper": ("epsilon_cutoff", "epsilon"),
+    "EtaLogitsWarper": ("eta_cutoff", "epsilon"),
+}
+_MIN_LENGTHS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
+
+
+def sampling_device(device: torch.device) -> torch.device:
+    """Where to sample logits that are on `device`: there if this build can, else on the CPU."""
+    return device if device.type == "cuda" and info()["cuda_archs"] else torch.device("cpu")
+
+
+def generate(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    *,
+    sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    runner_options: Mapping[str, Any] | None = None,
+    **model_kwargs: Any,
+) -> Any:
+    """The decoding loop to pass as `custom_generate`. Its keywords are given to `model.generate`.
+
+    `sampling_params` (one, or one for each prompt or returned sequence) replaces the generation
+    config's temperature, filters and repetition controls. `runner_options` go to `Runner`. With
+    `return_dict_in_generate`, the result also has `logprobs`, `finish_reasons` and `errors`.
+    """
+    if (generation_config.num_beams or 1) > 1:
+        raise ValueError(f"num_beams must be 1 with samedraw, got {generation_config.num_beams}")
+    if sampling_params is None:
+        processors, from_config = _split(logits_processor, generation_config)
+        params = [from_config] * len(input_ids)
+    else:
+        processors = [p for p in logits_processor if not _is_from_config(p, generation_config)]
+        params = _per_row(
+            sampling_params, len(input_ids), generation_config.num_return_sequences or 1
+        )
+    params = [_with_lengths(p, generation_config, input_ids.shape[1]) for p in params]
+
+    mask_name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
+    prompts = _prompts(input_ids, model_kwargs.get(mask_name))
+    sampler = _Sampler(prompts, params, processors, generation_config, runner_options or {})
+    greedy = copy.copy(generation_config)
+    greedy.do_sample = False
+    result = model._sample(  # The loop whose signature a custom one must follow.
+        input_ids,
+        logits_processor=type(logits_processor)([sampler]),
+        stopping_criteria=_stopping(sampler, stopping_criteria),
+        generation_config=greedy,
+        **_withheld_arguments(),
+        **model_kwargs,
+    )
+    for row, message in sampler.errors.items():
+        warnings.warn(f"samedraw ended row {row} early: {message}", RuntimeWarning, stacklevel=2)
+    if generation_config.return_dict_in_generate:
+        if generation_config.output_scores:
+            result["scores"] = tuple(sampler.scores[: len(result["scores"])])
+        result["logprobs"] = sampler.logprobs
+        result["finish_reasons"] = sampler.finish_reasons
+        result["errors"] = sampler.errors
+    return result
+
+
+def _withheld_arguments() -> dict[str, Any]:
+    """Fetch what `model.generate` was given but passes to no custom loop.
+
+    It sends the prompt to the streamer all the same, and a reader would wait for the rest forever.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and "custom_generate" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    given = {} if frame is None else frame.f_locals
+    return {"streamer": given.get("streamer"), "synced_gpus": bool(given.get("synced_gpus"))}
+
+
+def _is_from_config(processor: Any, config: Any) -> bool:
+    """Whether `processor` is one that the config made and that samedraw has a parameter for."""
+    name = type(processor).__name__
+    if name in _MIN_LENGTHS:
+        return getattr(processor, "min_length", config.min_length) == config.min_length and (
+            getattr(processor, "min_new_tokens", config.min_new_tokens) == config.min_new_tokens
+        )
+    if name not in _CONTROLS:
+        return False
+    field, attribute = _CONTROLS[name]
+    value = getattr(config, field)
+    return (
+        value is not None
+        and math.isclose(getattr(processor, attribute), value, rel_tol=1e-6)
+        and getattr(processor, "min_tokens_to_keep", 1) == 1
+        and getattr(processor, "filter_value", -math.inf) == -math.inf
+        and not isinstance(getattr(processor, "prompt_ignore_length", None), int)
+    )
+
+
+def _split(processors: Sequence[Any], config: Any) -> tuple[list[Any], SamplingParams]:
+    """Leave to transformers everything up to the last processor that samedraw does not have."""
+    processors = [p for p in processors if type(p).__name__ != "LogitNormalization"]
+    cut = max(
+        (i + 1 for i, p in enumerate(processors) if not _is_from_config(p, config)), default=0
+    )
+    names = [type(processor).__name__ for processor in processors[cut:]]
+    fields = {_CONTROLS[n][0]: getattr(config, _CONTROLS[n][0]) for n in names if n in _CONTROLS}
+    if not config.do_sample:
+        fields["temperature"] = 0.0
+    return processors[:cut], SamplingParams(filter_order="transformers", **fields)
+
+
+def _per_row(given: object, num_rows: int, copies: int) -> list[SamplingParams]:
+    num_prompts = num_rows // copies
+    params = list(given) if isinstance(given, list | tuple) else [given] * num_prompts
+    for entry in params:
+        if not isinstance(entry, SamplingParams):
+            raise TypeError(
+                f"sampling_params must be SamplingParams or a list of them, got {entry!r}"
+            )
+        if entry.prompt_logprobs is not None or entry.prompt_logprob_token_ids:
+            raise ValueError(
+                "generate keeps no prompt logits for prompt_logprobs; use samedraw.score"
+            )
+    if len(params) == num_rows:
+        return params
+    if len(params) != num_prompts:
+        raise ValueError(f"sampling_params has {len(params)} entries for {num_prompts} prompts")
+    return [entry.for_completion(i) for entry in params for i in range(copies)]
+
+
+def _with_lengths(params: SamplingParams, config: Any, prompt_len: int) -> SamplingParams:
+    room = config.max_length - prompt_len
+    most = room if params.max_tokens is None else min(room, params.max_tokens)
+    least = max(
+        params.min_tokens, config.min_new_tokens or 0, (config.min_length or 0) - prompt_len
+    )
+    return params.replace(min_tokens=min(least, most), max_tokens=most)
+
+
+def _prompts(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
+    """Each row without its padding, which would move the position and feed the penalties."""
+    if mask is None or mask.ndim != 2 or input_ids.shape[1] == 0:
+        return input_ids.tolist()
+    mask = mask[:, -input_ids.shape[1] :].to(input_ids.device, torch.bool)
+    return [row[real].tolist() for row, real in zip(input_ids, mask, strict=True)]
+
+
+class _Sampler:
+    """A logits processor whose scores are highest at the token that samedraw drew."""
+
+    def __init__(
+        self,
+        prompts: list[list[int]],
+        params: list[SamplingParams],
+        processors: list[Any],
+        config: Any,
+        runner_options: Mapping[str, Any],
+    ) -> None:
+        self.logprobs: list[list[TokenLogprobs] | None] = [None] * len(prompts)
+        self.finish_reasons: list[str | None] = [None] * len(prompts)
+        self.errors: dict[int, str] = {}
+        self.scores: list[torch.Tensor] = []
+        self._prompts, self._params, self._processors = prompts, params, processors
+        self._config, self._options = config, runner_options
+        self._runner: Runner | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        for processor in self._processors:
+            scores = processor(input_ids, scores)
+        logits = scores.to(sampling_device(scores.device))
+        runner = self._runner = self._start(logits) if self._runner is None else self._runner
+        req_ids = [None if done else str(row) for row, done in enumerate(self.finish_reasons)]
+        if self._config.return_dict_in_generate and self._config.output_scores:
+            self.scores.append(self._processed(runner, req_ids, logits).to(scores.device))
+
+        lists = runner.step(req_ids, logits).tolists()
+        pad = self._config.pad_token_id
+        drawn = [pad if pad in range(scores.shape[1]) else 0] * len(req_ids)
+        for index, req_id in enumerate(lists.req_ids):
+            row = int(req_id)
+            drawn[row] = next(iter(lists.sampled_token_ids[index]), drawn[row])
+            self.finish_reasons[row] = lists.finish_reasons[index]
+            if (entries := lists.logprobs[index]) is not None:
+                self.logprobs[row] = (self.logprobs[row] or []) + entries
+        self.errors |= {int(req_id): message for req_id, message in lists.errors.items()}
+        columns = torch.tensor(drawn, device=scores.device).unsqueeze(1)
+        return torch.zeros_like(scores).scatter_(1, columns, 1.0)
+
+    def _start(self, logits: torch.Tensor) -> Runner:
+        """Make the runner, now that the logits show the vocabulary's size and the device."""
+        num_rows, vocab_size = logits.shape
+        eos = self._config.eos_token_id
+        eos_ids = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        options = {
+            "eos_token_ids": [i for i in eos_ids if 0 <= i < vocab_size],
+            "seed": int(torch.randint(2**62, ())),  # So that torch.manual_seed repeats a run.
+            **self._options,
+        }
+        runner = Runner(vocab_size, num_rows, str(logits.device), **options)
+        for row, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
+            runner.add_request(str(row), prompt, params)
+        return runner
+
+    def _processed(
+        self, runner: Runner, req_ids: list[str | None], logits: torch.Tensor
+    ) -> torch.Tensor:
+        """What transformers calls scores: the logits after every edit and filter."""
+        rows = [
+            row if req_id is None else runner.trace(req_id, row)[-1][1].to(row.device)
+            for req_id, row in zip(req_ids, logits, strict=True)
+        ]
+        scores = torch.stack(rows)
+        return scores.log_softmax(dim=1) if self._config.renormalize_logits else scores
+
+
+def _stopping(sampler: _Sampler, criteria: Any) -> Any:
+    """Criteria under which a row ends when the runner or any of the caller's criteria says so."""
+    by_name = {type(criterion).__name__: criterion for criterion in criteria}
+    eos = by_name.get("EosTokenCriteria")  # The runner does this one, as it knows of ignore_eos.
+    others = type(criteria)(criterion for criterion in criteria if criterion is not eos)
+
+    def is_done(input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+        for row, stopped in enumerate(others(input_ids, scores, **options).tolist()):
+            if stopped and sampler.finish_reasons[row] is None:
+                sampler.finish_reasons[row] = "stop"
+        return torch.tensor(
+            [bool(done) for done in sampler.finish_reasons], device=input_ids.device
+        )
+
+    if eos is not None:  # transformers pads finished rows only if a criterion has this attribute.
+        is_done.eos_token_id = eos.eos_token_id  # type: ignore[attr-defined]
+    return type(criteria)([is_done, by_name["MaxLengthCriteria"]])

@@ -1,0 +1,95 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from samedraw.cli import main
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+@dataclass
+class Tiny:
+    """A random model whose token ids are bytes, then <s> (256) and </s> (257)."""
+
+    folder: str
+    model: torch.nn.Module
+
+    def logits(self, token_ids):
+        with torch.no_grad():
+            return self.model(torch.tensor([list(token_ids)])).logits[0].double()
+
+
+def save_tiny(folder, class_name):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    vocab = {character: byte for byte, character in bytes_to_unicode().items()}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {"<s>": 256, "</s>": 257}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=258,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=640,
+        initializer_range=0.4,
+        bos_token_id=256,
+        eos_token_id=257,
+    )
+    model = getattr(transformers, class_name)(config).eval()
+    model.save_pretrained(folder)
+    return Tiny(str(folder), model)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), "LlamaForCausalLM")
+
+
+@pytest.fixture(scope="session")
+def tiny_classifier(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("classifier"), "LlamaForSequenceClassification")
+
+
+class Command:
+    """Runs `samedraw ...` in this process."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def run(self, *args):
+        self._capsys.readouterr()
+        status = main([str(arg) for arg in args])
+        return status, *self._capsys.readouterr()
+
+    def text(self, *args):
+        status, out, err = self.run(*args)
+        assert (status, err) == (0, "")
+        return out
+
+    def json(self, *args):
+        return json.loads(self.text(*args, "--json"), parse_constant=pytest.fail)
+
+    def error(self, *args):
+        status, out, err = self.run(*args)
+        assert (status, out) == (2, "")
+        assert err.startswith("samedraw: error: ")
+        assert err.count("\n") == 1
+        return err
+
+
+@pytest.fixture
+def cli(capsys, set_threads):  # set_threads undoes the command's own choice of threads.
+    return Command(capsys)

@@ -1,0 +1,120 @@
+import io
+import json
+import sys
+
+import pytest
+
+from samedraw.cli.files import read_object, read_records
+
+RECORDS = [{"prompt": "Café\u2028☕", "seed": 1}, {"prompt": "two\nlines"}]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
+CLEAN = "\n".join(LINES) + "\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data, name="in.jsonl"):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n \n" + CLEAN.replace("\n", " \t\n\n"),
+        "\n\ufeff".join(LINES),
+        ",\n".join(LINES),
+        json.dumps(RECORDS),
+        json.dumps(RECORDS, indent=2),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    ],
+    ids=range(10),
+)
+def test_a_file_gives_the_same_records_however_it_was_saved(saved, text, encoding):
+    assert [record for _, record in read_records(saved(text.encode(encoding)))] == RECORDS
+
+
+def test_a_text_file_has_a_prompt_on_each_line(saved):
+    path = saved("\ufeff one \r\n\r\n{two}\r\n", "in.txt")
+    assert read_records(path) == [(f"{path}, line 1", " one "), (f"{path}, line 3", "{two}")]
+
+
+def test_a_dash_reads_stdin(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode("utf-16"))))
+    assert read_records("-") == [("stdin, line 1", RECORDS[0]), ("stdin, line 2", RECORDS[1])]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (" \n", "is empty"),
+        ('{}\r\n\r\n{"prompt": "a" "seed": 1}', "line 3: invalid JSON: expecting ',' .* column 16"),
+        ('{}\n{"prompt": "a"\n{"prompt": "b"}', "line 2: invalid JSON: .* at line 3, column 1"),
+        ("{}\nTell me a story", r"line 2: expected JSON, found 'Tell me a story'.*\.txt"),
+        ('{}\n{"seed": 1, "seed": 2}', "line 2: the key 'seed' appears twice"),
+        ("[{},\n{}\n", "line 2: the array has no closing"),
+        ('{}\n"Café"'.encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
+        ("{}\n" + "[" * 100_000, "line 2: .*recursion"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_file_gets_the_line_and_the_cause(saved, data, message):
+    with pytest.raises(ValueError, match=message):
+        read_records(saved(data))
+
+
+def test_a_parameter_file_holds_one_object(saved):
+    assert read_object(saved('{\r\n"top_k": 1\r\n}'.encode("utf-16"))) == {"top_k": 1}
+    with pytest.raises(ValueError, match="line 2: expected one JSON object"):
+        read_object(saved("{}\n{}"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        "[user]Hi[assistant]",
+        {"prompt": list(b"[user]Hi[assistant]")},
+        {"prompt_token_ids": list(b"[user]Hi[assistant]"), "prompt": None},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
+        {
+            "custom_id": "r",
+            "method": "POST",
+            "body": {"messages": [{"role": "user", "content": "Hi"}]},
+        },
+    ],
+)
+def test_every_form_of_record_gives_its_prompt(cli, tiny, saved, record):
+    (got,) = cli.json(
+        "generate", tiny.folder, "--prompts", saved(json.dumps(record)), "--max-tokens", 1
+    )
+    assert bytes(got["prompt_token_ids"]) == b"[user]Hi[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"promt": "a"}', "found 'promt'"),
+        ('{"prompt": 5}', "prompt must be text"),
+        ('{"prompt": [999]}', "token id 999"),
+        ('{"messages": "Hi"}', "messages must be a list"),
+        ('{"prompt": "a", "top-p": 0.5}', "did you mean 'top_p'"),
+        ('{"prompt": "a", "temperature": "hot"}', "temperature"),
+        ('{"prompt": "a", "temperature": NaN}', "temperature"),
+        ('{"prompt": "a", "n": 0}', "n must be"),
+        ('{"prompt": "a", "id": 1}', "the id '1' is also"),
+        ("7", "expected an object"),
+    ],
+)
+def test_a_bad_record_gets_its_line(cli, tiny, saved, line, message):
+    error = cli.error("generate", tiny.folder, "--prompts", saved('{"prompt": "a"}\n\n' + line))
+    assert "in.jsonl, line 3: " in error
+    assert message in error

@@ -1,0 +1,212 @@
+import json
+import math
+
+import pytest
+import torch
+
+from samedraw import SamplingParams, sample
+from samedraw.cli.engine import look_up_drafts
+
+
+def force(text):
+    return "--trace-decode-token-ids=" + ",".join(map(str, text.encode()))
+
+
+@pytest.fixture
+def generate(cli, tiny):
+    return lambda *args: cli.json("generate", tiny.folder, *args)
+
+
+def test_greedy_tokens_and_logprobs_are_the_models(generate, tiny):
+    (got,) = generate("Hello", "--temperature", 0, "--max-tokens", 8, "--logprobs", 2)
+    expected = tiny.logits([*b"Hello", *got["token_ids"]])[4:-1].log_softmax(dim=1).topk(2)
+    assert got["token_ids"] == expected.indices[:, 0].tolist()
+    values = [[pair["logprob"] for pair in entry["top"]] for entry in got["logprobs"]]
+    torch.testing.assert_close(torch.tensor(values), expected.values.float(), atol=1e-4, rtol=0)
+    assert (len(got["token_ids"]), got["finish_reason"]) == (8, "length")
+
+
+def test_seeded_tokens_are_the_librarys(generate, tiny):
+    (got,) = generate("Hi", "--seed", 5, "--top_p", 0.9, "--dry-multiplier", 1, "--max-tokens", 6)
+    params, output = SamplingParams(seed=5, top_p=0.9, dry_multiplier=1), []
+    for _ in range(6):
+        row = tiny.logits([*b"Hi", *output])[-1:].float()
+        output += sample(row, params, [list(b"Hi")], [output]).tolists().sampled_token_ids[0]
+    assert got["token_ids"] == output
+
+
+def test_the_seed_shown_repeats_each_of_n_completions(generate):
+    first, second = generate("Hi", "-n", 2, "--max-tokens", 12)
+    assert (second["index"], second["params"]["seed"]) == (1, first["params"]["seed"] + 1)
+    (again,) = generate("Hi", "--seed", second["params"]["seed"], "--max-tokens", 12)
+    assert again["token_ids"] == second["token_ids"]
+
+
+def test_the_batch_size_changes_nothing(generate):
+    args = ("a", "bb", "ccc", "--seed", 1, "--max-tokens", 6, "--logprobs", 1)
+    assert generate(*args, "--batch-size", 2) == generate(*args)
+
+
+def test_a_line_overrides_flags_which_override_the_parameter_file(generate, tmp_path):
+    (tmp_path / "p.json").write_text('{"top_k": 1, "top_p": 0.25, "max_new_tokens": 2}')
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n{"id": "x", "prompt": "b", "top_k": 3}')
+    args = ("--params", tmp_path / "p.json", "--prompts", tmp_path / "in.jsonl")
+    got = generate(*args, "--top-k", 2, "--seed", 1)
+    shared = {"top_p": 0.25, "max_tokens": 2, "seed": 1}
+    assert [(c["id"], c["params"]) for c in got] == [
+        ("1", shared | {"top_k": 2}),
+        ("x", shared | {"top_k": 3}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("args", "text", "num_tokens"),
+    [
+        (["--stop", "cd"], "é ab", 7),
+        (["--stop", "d", "--stop", "b"], "é a", 5),
+        (["--stop", "é"], "", 2),
+        (["--stop", r"\n"], "é abcd", 8),
+        (["--stop", "a", "--min-tokens", 5], "é abcd\n", 9),
+        (["--stop-token-ids", ord("c")], "é ab", 6),
+    ],
+)
+def test_text_ends_before_the_first_stop(generate, args, text, num_tokens):
+    (got,) = generate("x", force("é abcd\nab"), "--logprobs", 0, *args)
+    assert (got["text"], got["finish_reason"]) == (text, "stop")
+    assert len(got["token_ids"]) == len(got["logprobs"]) == num_tokens
+
+
+def test_a_bad_word_is_never_completed(generate):
+    args = (
+        "x",
+        "--allowed-token-ids",
+        "97,98",
+        "--temperature",
+        50,
+        "--seed",
+        1,
+        "--max-tokens",
+        30,
+    )
+    assert "aa" in generate(*args)[0]["text"]
+    assert "aa" not in generate(*args, "--bad-words", "aa")[0]["text"]
+
+
+def test_breakers_as_text_become_ids(generate):
+    args = ("--dry-multiplier", 1, "--dry-sequence-breakers", r"\n", "--dry-sequence-breakers", ":")
+    assert generate("x", *args, "--max-tokens", 1)[0]["params"]["dry_breaker_ids"] == [10, 58]
+
+
+def test_the_thinking_budget_forces_the_closing_phrase(generate):
+    markers = ("--think-start", "(", "--think-end", ")", "--think-closing", "ok")
+    args = ("--thinking-token-budget", 3, "--logit-bias", "97=100", "--max-tokens", 8)
+    assert generate("x(", *markers, *args)[0]["text"] == "aaaok)aa"
+
+
+def test_prompt_logprobs_span_chunks_and_are_the_models(generate, tiny):
+    prompt = "The quick brown fox. " * 26
+    (got,) = generate(prompt, "--prompt-logprobs", 0, "--max-tokens", 1)
+    ids = torch.tensor(list(prompt.encode()))
+    expected = tiny.logits(ids.tolist())[:-1].log_softmax(dim=1).gather(1, ids[1:, None])
+    assert got["prompt_logprobs"][0] is None
+    values = [entry["logprob"] for entry in got["prompt_logprobs"][1:]]
+    assert values == pytest.approx(expected.flatten().tolist(), abs=1e-3)
+
+
+def test_drafts_save_steps_and_change_no_token(cli, tiny, generate):
+    args = ("abab", "xyz", "--allowed-token-ids", "97,98", "--seed", 3, "--max-tokens", 40)
+    assert generate(*args, "--drafts", 3) == generate(*args)
+    assert "from drafts" in cli.text("generate", tiny.folder, *args, "--drafts", 3)
+
+
+def test_drafts_come_from_the_latest_longest_match():
+    assert look_up_drafts([1, 2, 3, 9, 2, 4, 1, 2], 2) == [3, 9]
+    assert look_up_drafts([1, 5, 1, 6, 1], 4) == [6, 1]
+    assert look_up_drafts([1, 2, 3], 4) == []
+
+
+def test_generation_ends_at_the_models_context(generate):
+    (got,) = generate("a" * 637, "--allowed-token-ids", 97, "--drafts", 8)
+    assert (got["text"], got["finish_reason"]) == ("aaa", "length")
+
+
+def test_chat_and_empty_prompts_become_the_right_ids(generate):
+    (chat,) = generate("Hi", "--system", "S", "--max-tokens", 1)
+    assert bytes(chat["prompt_token_ids"]) == b"[system]S[user]Hi[assistant]"
+    assert generate("", "--max-tokens", 1)[0]["prompt_token_ids"] == [256]
+
+
+def test_json_spells_minus_infinity_as_a_number(generate):
+    args = (
+        "--logit-bias",
+        "5=-inf",
+        "--logprob-token-ids",
+        5,
+        "--logprobs-mode",
+        "processed_logprobs",
+    )
+    (got,) = generate("x", *args, "--max-tokens", 1)
+    assert got["logprobs"][0]["named"][0]["logprob"] == got["params"]["logit_bias"]["5"] == -9999.0
+
+
+def test_control_characters_never_reach_the_terminal(cli, tiny):
+    args = ("\x07bell[red]", force("\x1b[2J\r\u202e\x9b"), "--max-tokens", 10, "--logprobs", 20)
+    shown = cli.text("generate", tiny.folder, *args, "--prompt-logprobs", 1)
+    assert r"\x1b[2J\r\u202e\x9b" in shown
+    assert r"\x07bell[red]" in shown
+    assert shown.replace("\n", "").isprintable()
+
+
+def test_the_table_shows_each_token_with_its_logprob(cli, tiny, generate):
+    args = ("x", force("a"), "--max-tokens", 1, "--logprobs", 1, "--return-entropy")
+    (entry,) = generate(*args)[0]["logprobs"]
+    rows = [line.split() for line in cli.text("generate", tiny.folder, *args).splitlines()]
+    (row,) = (row for row in rows if row[:2] == ['"a"', "97"])
+    assert float(row[2]) == pytest.approx(entry["logprob"], abs=1e-4)
+    assert (int(row[4]), float(row[5])) == (
+        entry["rank"],
+        pytest.approx(entry["entropy"], abs=1e-3),
+    )
+
+
+def test_a_failed_request_is_reported_and_the_others_finish(cli, tiny, tmp_path):
+    lines = [
+        {"prompt": "a", "allowed_token_ids": [1], "logit_bias": {1: -math.inf}},
+        {"prompt": "b"},
+    ]
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
+    args = ("--prompts", path, "--max-tokens", 2, "--ignore-eos", "--json")
+    status, out, err = cli.run("generate", tiny.folder, *args)
+    assert status == 1
+    assert [c["finish_reason"] for c in json.loads(out)] == ["error", "length"]
+    assert err.startswith(f"samedraw: error: {path}, line 1: ")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "no prompt"),
+        (["x", "--top-p", 2], "top_p"),
+        (["x", "--top-k", "many"], "--top-k"),
+        (["x", "--filter-order", "top_k,top_q"], "top_q"),
+        (["x", "--allowed-token-ids", 258], "258"),
+        (["x", "--thinking-token-budget", 3], "--think-start"),
+        (["x", "--think-start", "("], "--think-end"),
+        (["x", "--dp", 0], "--dp"),
+        (["x", "--device", "gpu"], "--device must be"),
+        (["x", "--device", "cuda:99"], "cuda:99"),
+        (["x", "--stop", ""], "stop must be"),
+        (["x", "--temprature", 1], "did you mean --temperature"),
+        (["x" * 640], "640 tokens"),
+        (["\udcff"], "not valid Unicode"),
+        (["--prompts", "missing.jsonl"], "cannot read missing.jsonl"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_it(cli, tiny, args, message):
+    assert message in cli.error("generate", tiny.folder, *args)
+
+
+def test_what_is_not_a_language_model_is_refused(cli, tiny_classifier, tmp_path):
+    assert "no config.json" in cli.error("generate", tmp_path, "x")
+    assert "is a classifier" in cli.error("generate", tiny_classifier.folder, "x")

@@ -1,0 +1,184 @@
+import copy
+import math
+
+import pytest
+
+from samedraw import SamplingParams
+from samedraw.params import FIELDS
+
+from_dict = SamplingParams.from_dict
+
+
+def test_an_openai_chat_body_is_read_as_sent():
+    body = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "temperature": 0.7,
+        "top_p": None,
+        "n": 1,
+        "stop": None,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "logit_bias": {"50256": -100, "7": 2.5},
+        "logprobs": True,
+        "top_logprobs": 3,
+        "max_tokens": 9,
+        "max_completion_tokens": 20,
+        "response_format": {"type": "text"},
+        "tool_choice": "auto",
+        "user": "u",
+    }
+    sent = copy.deepcopy(body)
+    expected = SamplingParams(
+        temperature=0.7, logit_bias={50256: -100, 7: 2.5}, logprobs=3, max_tokens=20
+    )
+    assert from_dict(body) == expected
+    assert body == sent
+
+
+def test_a_llama_server_body_is_read_as_sent():
+    body = {
+        "prompt": "Hi",
+        "n_predict": -1,
+        "temperature": 0.8,
+        "top_k": 40,
+        "top_n_sigma": -1.0,
+        "repeat_penalty": 1.1,
+        "repeat_last_n": 64,
+        "n_probs": 2,
+        "post_sampling_probs": True,
+        "logit_bias": [[3, 1.0], [4, False]],
+        "mirostat": 0,
+        "mirostat_tau": 5.0,
+        "min_keep": 0,
+        "grammar": "",
+        "stop": [],
+        "dry_multiplier": 0.0,
+        "dry_sequence_breakers": ["\n", ":"],
+        "cache_prompt": True,
+        "seed": -1,
+    }
+    assert from_dict(body) == SamplingParams(
+        temperature=0.8,
+        top_k=40,
+        repetition_penalty=1.1,
+        penalty_last_n=64,
+        logprobs=2,
+        logprobs_mode="processed_logprobs",
+        logit_bias={3: 1.0, 4: -math.inf},
+    )
+
+
+def test_a_generation_config_is_read_as_saved():
+    body = {
+        "_from_model_config": True,
+        "bos_token_id": 1,
+        "eos_token_id": [2, 9],
+        "do_sample": True,
+        "max_length": 4096,
+        "max_new_tokens": 30,
+        "min_new_tokens": 2,
+        "temperature": 0.6,
+        "bad_words_ids": [[5, 6]],
+        "suppress_tokens": [7],
+        "sequence_bias": [[[8], -1.5]],
+        "transformers_version": "5.0.0",
+    }
+    assert from_dict(body) == SamplingParams(
+        temperature=0.6,
+        max_tokens=30,
+        min_tokens=2,
+        stop_token_ids=[2, 9],
+        bad_words_token_ids=[[5, 6], [7]],
+        logit_bias={8: -1.5},
+    )
+
+
+def test_every_key_of_transformers_generation_config_is_known():
+    transformers = pytest.importorskip("transformers")
+    errors = []
+    for name in transformers.GenerationConfig().to_dict():
+        try:
+            from_dict({name: 1})
+        except (ValueError, TypeError) as error:
+            errors.append(str(error))
+    assert [error for error in errors if "unknown" in error] == []
+
+
+@pytest.mark.parametrize(
+    ("body", "fields"),
+    [
+        ({"logprobs": True}, {"logprobs": 0}),
+        ({"logprobs": True, "top_logprobs": 0}, {"logprobs": 0}),
+        ({"logprobs": False, "top_logprobs": 0}, {}),
+        ({"logprobs": 0}, {"logprobs": 0}),
+        ({"logprobs": 1}, {"logprobs": 1}),
+        ({"top_logprobs": 4}, {"logprobs": 4}),
+        ({"n_probs": 0}, {}),
+        ({"echo": True, "logprobs": 2}, {"logprobs": 2, "prompt_logprobs": 2}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+        ({"eos_token_id": 2, "ignore_eos": True}, {"ignore_eos": True}),
+        (
+            {"extra_body": {"top_k": 5, "vllm_xargs": {"typical_p": 0.5}}},
+            {"top_k": 5, "typical_p": 0.5},
+        ),
+        ({"repeat_penalty": 1.5, "repetition_penalty": 1.5}, {"repetition_penalty": 1.5}),
+        (
+            {"samplers": ["dry", "typ_p", "top_k", "temperature"], "top_k": 5, "top_p": 0.5},
+            {"filter_order": ["typical_p", "top_k", "temperature"], "top_k": 5},
+        ),
+    ],
+)
+def test_other_spellings_mean_the_same(body, fields):
+    assert from_dict(body) == SamplingParams(**fields)
+
+
+def test_every_parameter_is_accepted_under_its_own_name():
+    assert from_dict({name: field.default for name, field in FIELDS.items()}) == SamplingParams()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("n", 2),
+        ("stop", "\n"),
+        ("stop", ["END"]),
+        ("bad_words", ["no"]),
+        ("num_beams", 4),
+        ("use_beam_search", True),
+        ("response_format", {"type": "json_object"}),
+        ("tool_choice", "required"),
+        ("mirostat", 2),
+        ("forced_eos_token_id", 0),
+        ("begin_suppress_tokens", [1]),
+    ],
+)
+def test_what_a_sampler_cannot_honour_is_refused_unless_ignored(name, value):
+    with pytest.raises(ValueError, match=f"^{name}=.* cannot be honoured"):
+        from_dict({name: value})
+    assert from_dict({name: value, "top_k": 3}, ignore=[name]) == SamplingParams(top_k=3)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"temprature": 1}, "unknown field 'temprature'; did you mean 'temperature'"),
+        ({"topP": 1}, "unknown field 'topP'; did you mean 'top_p'"),
+        ({"vllm_xargs": {"zzz": 1}}, "unknown field 'zzz'$"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repetition_penalty is given twice"),
+        ({"logprobs": False, "top_logprobs": 2}, "top_logprobs=2 needs logprobs"),
+        ({"logit_bias": {"Hello": 1}}, "token ids, got 'Hello'"),
+        ({"logit_bias": [[1, 2], [1, 3]]}, "token 1 twice"),
+        ({"logit_bias": 5}, "logit_bias must map"),
+        ({"sequence_bias": [[[1, 2], 1.0]]}, "one token"),
+        ({"do_sample": "false"}, "do_sample must be true or false"),
+        ({"samplers": ["top_q"]}, "'top_q'"),
+        ({"samplers": ["top_k", "dry"], "dry_multiplier": 1}, "dry always runs before"),
+        ({"dry_multiplier": 1, "dry_sequence_breakers": ["\n"]}, "dry_breaker_ids"),
+        ({"top_p": 2}, "top_p"),
+        ([], "must be a JSON object, got list"),
+    ],
+)
+def test_a_bad_body_names_its_fault(body, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        from_dict(body)

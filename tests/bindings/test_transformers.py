@@ -1,0 +1,225 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import samedraw
+from samedraw import SamplingParams
+
+transformers = pytest.importorskip("transformers")
+
+VOCAB, PAD, EOS = 101, 0, 2
+INPUT_IDS = torch.tensor([[5, 6, 7, 8, 9], [PAD, PAD, 11, 12, 13], [20, 21, 20, 21, 20]])
+INPUTS = {"input_ids": INPUT_IDS, "attention_mask": (INPUT_IDS != PAD).long()}
+FULL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCAB,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.3,
+        pad_token_id=PAD,
+        eos_token_id=EOS,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def ours(model, inputs=INPUTS, **options):
+    options.setdefault("max_new_tokens", 12)
+    return model.generate(**inputs, custom_generate=samedraw.transformers.generate, **options)
+
+
+def theirs(model, inputs=INPUTS, **options):
+    return model.generate(**inputs, max_new_tokens=12, **options)
+
+
+def shift_even_tokens(input_ids, scores):
+    return scores + 2.0 * (torch.arange(VOCAB) % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"repetition_penalty": 1.8},
+        {"no_repeat_ngram_size": 2},
+        {"eos_token_id": list(range(2, 30))},
+        {"eos_token_id": list(range(2, 60)), "min_new_tokens": 4},
+        {"eos_token_id": list(range(2, 60)), "min_length": 8},
+        {"suppress_tokens": list(range(50, 100)), "repetition_penalty": 1.3},
+        {"bad_words_ids": [[i] for i in range(40, 90)], "forced_eos_token_id": EOS},
+        {"logits_processor": [shift_even_tokens], "repetition_penalty": 1.8},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [10 + row, 30, 31]},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+    ],
+    ids=lambda config: "+".join(config) or "plain",
+)
+def test_greedy_sequences_equal_transformers(model, config):
+    assert torch.equal(ours(model, **config), theirs(model, **config))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.4},
+        {"top_k": 0, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.7},
+        {"top_k": 0, "epsilon_cutoff": 0.01, "eta_cutoff": 0.05, "renormalize_logits": True},
+        {"temperature": 2.0, "top_h": 0.5, "top_k": 5},
+        {"logits_processor": [transformers.TopKLogitsWarper(3)], "top_k": 10, "temperature": 0.5},
+    ],
+    ids=lambda config: "+".join(config) or "plain",
+)
+def test_sampling_draws_from_transformers_distribution(model, config):
+    got = ours(model, do_sample=True, **config, **FULL)
+    expected = theirs(model, do_sample=True, **config, **FULL)
+    torch.testing.assert_close(got.scores[0], expected.scores[0])
+    assert got.scores[0].gather(1, got.sequences[:, 5:6]).isfinite().all()
+    assert torch.equal(got.logits[0], expected.logits[0])
+
+
+def test_torch_manual_seed_repeats_an_unseeded_run(model):
+    def run(seed):
+        torch.manual_seed(seed)
+        return ours(model, do_sample=True).tolist()
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_each_row_follows_its_own_params_as_a_runner_would(model):
+    params = [
+        SamplingParams(seed=1, top_p=0.9, logprobs=2, ignore_eos=True),
+        SamplingParams(
+            seed=2, frequency_penalty=1, dry_multiplier=1, max_tokens=5, ignore_eos=True
+        ),
+        SamplingParams(allowed_token_ids=[EOS]),
+    ]
+    got = ours(model, sampling_params=params, do_sample=True, top_k=1, **FULL)
+
+    runner = samedraw.Runner(VOCAB, eos_token_ids=[EOS])
+    for row, prompt in enumerate(INPUT_IDS.tolist()):
+        runner.add_request(str(row), [i for i in prompt if i != PAD], params[row])
+    steps = [runner.step(["0", "1", "2"], logits).tolists() for logits in got.logits]
+    for row, length in enumerate([12, 5, 1]):
+        tokens = [token for lists in steps for token in lists.sampled_token_ids[row]]
+        assert got.sequences[row, 5:].tolist() == tokens + [PAD] * (12 - length)
+    assert got.logprobs == [[lists.logprobs[0][0] for lists in steps], None, None]
+    assert got.finish_reasons == ["length", "length", "stop"]
+
+
+def test_ignore_eos_runs_past_the_configs_eos(model):
+    got = ours(model, sampling_params=SamplingParams(allowed_token_ids=[EOS], ignore_eos=True))
+    assert got[:, 5:].tolist() == [[EOS] * 12] * 3
+
+
+def test_returned_sequences_use_consecutive_seeds(model):
+    one = {"input_ids": INPUT_IDS[:1]}
+    both = ours(
+        model, one, sampling_params=SamplingParams(seed=7), do_sample=True, num_return_sequences=2
+    )
+    second = ours(model, one, sampling_params=SamplingParams(seed=8))[0].tolist()
+    assert both[0].tolist()[: len(second)] != second == both[1].tolist()[: len(second)]
+
+
+def test_a_failed_row_is_padded_and_the_others_go_on(model):
+    fine = SamplingParams(temperature=0)
+    empty = SamplingParams(allowed_token_ids=[9], bad_words_token_ids=[[9]])
+    with pytest.warns(RuntimeWarning, match="row 1"):
+        got = ours(model, sampling_params=[fine, empty, fine], **FULL)
+    assert (got.finish_reasons[1], list(got.errors)) == ("error", [1])
+    assert set(got.sequences[1, 5:].tolist()) == {PAD}
+    assert torch.equal(got.sequences[::2], theirs(model)[::2])
+
+
+def test_stopping_criteria_end_single_rows(model):
+    def row_one_at_eight(input_ids, scores, **_):
+        return torch.tensor([False, input_ids.shape[1] >= 8, False])
+
+    got = ours(model, stopping_criteria=[row_one_at_eight], **FULL)
+    assert torch.equal(got.sequences, theirs(model, stopping_criteria=[row_one_at_eight]))
+    assert got.finish_reasons[1] == "stop"
+
+
+def test_a_streamer_gets_every_token_and_the_end(model):
+    class Streamer(list):
+        def put(self, ids):
+            self.extend(ids.flatten().tolist())
+
+        def end(self):
+            self.append("end")
+
+    streamer = Streamer()
+    got = ours(model, {"input_ids": INPUT_IDS[:1]}, streamer=streamer)
+    assert streamer == [*got[0].tolist(), "end"]
+
+
+def test_embeddings_in_place_of_ids_equal_transformers(model):
+    inputs = {
+        "inputs_embeds": model.get_input_embeddings()(INPUT_IDS).detach(),
+        "attention_mask": INPUTS["attention_mask"],
+    }
+    assert torch.equal(ours(model, inputs), theirs(model, inputs))
+
+
+def test_an_encoder_decoder_model_equals_transformers():
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        vocab_size=VOCAB,
+        d_model=16,
+        d_kv=8,
+        d_ff=16,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
+    )
+    t5 = transformers.T5ForConditionalGeneration(config).eval()
+    assert torch.equal(ours(t5, no_repeat_ngram_size=1), theirs(t5, no_repeat_ngram_size=1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_beams": 2}, "num_beams must be 1"),
+        ({"sampling_params": [SamplingParams()] * 2}, "2 entries for 3 prompts"),
+        ({"sampling_params": {"top_k": 1}}, "must be SamplingParams"),
+        ({"sampling_params": SamplingParams(prompt_logprobs=1)}, "samedraw.score"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(model, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ours(model, **options)
+
+
+def test_the_library_works_without_transformers():
+    script = """
+import sys
+sys.modules["transformers"] = None
+import samedraw.cli
+assert callable(samedraw.transformers.generate)
+assert samedraw.cli.main(["info"]) == 0
+sys.exit(samedraw.cli.main(["generate", "some/model", "Hi"]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert (
+        done.stderr
+        == "samedraw: error: this command needs transformers: pip install transformers\n"
+    )
+
+
+@pytest.mark.model
+def test_a_real_models_greedy_text_equals_transformers(small_model):
+    real, tokenizer = small_model
+    inputs = tokenizer(["The capital of France is"], return_tensors="pt")
+    got = ours(real, inputs, repetition_penalty=1.2)
+    assert torch.equal(got, theirs(real, inputs, repetition_penalty=1.2))
+    assert "Paris" in tokenizer.decode(got[0])
