@@ -2,6 +2,7 @@
 #include <array>
 
 #include "bindings/module.h"
+#include "sampling/float_mode.h"
 
 namespace samedraw::python {
 namespace {
@@ -69,6 +70,7 @@ class Builder {
 
   [[nodiscard]] py::object build(const Lists& lists) const {
     const PausedCollector paused;
+    const StandardFloatMode mode;  // or widening a denormal to a double may give 0
     const auto one = [this](const TokenLogprobs& logprobs) { return token(logprobs); };
     const auto several = [&](const std::vector<TokenLogprobs>& tokens) {
       return list_of(tokens, one);

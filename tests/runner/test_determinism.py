@@ -1,15 +1,16 @@
 """The same bits, however the work is scheduled."""
 
 import random
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from reference.engine import Engine
 from reference.scenarios import Scenario
-from samedraw import Runner
+from samedraw import SamplingParams, sample
 
-SIZES = [3, 17, 100, 129, 257, 1000, 1000, 4097, 12289, 50257]
+SIZES = [3, 17, 100, 129, 257, 1000, 1000, 4097, 12289, 50257, 128256]
 
 
 @pytest.fixture(scope="module", params=list(enumerate(SIZES)), ids=lambda param: str(param[1]))
@@ -30,8 +31,9 @@ def test_batch_order_size_and_idle_rows_change_nothing(plain):
     assert engine.transcripts == expected
 
 
-def test_a_request_alone_gets_what_it_gets_in_a_batch(plain):
+def test_a_request_alone_gets_what_it_gets_in_a_batch(plain, set_threads):
     scenario, expected = plain
+    set_threads(3)  # A lone row that is long enough is split between them.
     for req_id, transcript in expected.items():
         assert Engine(scenario, req_ids=[req_id]).finish().transcripts == {req_id: transcript}
 
@@ -130,28 +132,33 @@ def test_one_costly_row_is_the_same_with_threads_to_spare(params, set_threads):
     assert results[0] == results[1]
 
 
-class FlushingRunner:
-    """Runs each call under flush-to-zero, as another library in the process may have set it."""
-
-    def __init__(self, *args, **keywords):
-        self._runner = Runner(*args, **keywords)
-
-    def __getattr__(self, name):
-        def call(*args, **keywords):
-            if not torch.set_flush_denormal(True):
-                pytest.skip("this processor has no flush-to-zero mode")
-            try:
-                result = getattr(self._runner, name)(*args, **keywords)
-                assert (torch.tensor(1e-38) / 100).view(torch.int32) == 0, "the mode was lost"
-                return result
-            finally:
-                torch.set_flush_denormal(False)
-
-        return call
+@contextmanager
+def flushing():
+    """Flush-to-zero, as another library in the process may have set it."""
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no flush-to-zero mode")
+    try:
+        yield
+        assert (torch.tensor(2e-38) / 100).view(torch.int32) == 0, "the caller's mode was lost"
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_flush_to_zero_changes_nothing(seed):
     scenario = Scenario(seed, 300, shapes=["tiny", "tiny", "huge", "zipf"], num_requests=16)
-    flushed = Engine(scenario, FlushingRunner).finish()
-    assert flushed.transcripts == Engine(scenario).finish().transcripts
+    engine = Engine(scenario)
+    while active := engine.active():
+        inputs = engine.inputs(active)
+        with flushing():
+            lists = engine.runner.step(active, *inputs).tolists()
+        engine.record(lists)
+    assert engine.transcripts == Engine(scenario).finish().transcripts
+
+
+def test_flush_to_zero_spares_denormal_parameters_and_results():
+    logits, fields = torch.zeros(1, 2), {"logprobs": 0, "logprobs_mode": "processed_logits"}
+    with flushing():
+        params = SamplingParams(temperature=0, logit_bias={1: 2.0**-140}, **fields)
+        (entry,) = sample(logits, params).tolists().logprobs[0]
+    assert (entry.token_id, entry.logprob) == (1, 2.0**-140)
