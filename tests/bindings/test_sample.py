@@ -72,3 +72,7 @@ def test_a_batch_may_be_larger_than_a_default_runner():
 def test_an_argument_that_does_not_fit_the_rows_is_refused_by_name(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         sample(FLAT, **{"params": SamplingParams()} | keywords)
+
+
+def test_a_batch_may_be_empty():
+    assert sample(torch.empty(0, 4), SEEDED).tolists().req_ids == []

@@ -105,3 +105,15 @@ def test_a_broken_processor_fails_its_own_request_alone(processor, message):
     assert (lists.sampled_token_ids, lists.finish_reasons) == ([[], [0]], ["error", None])
     assert message in lists.errors["a"]
     assert step(runner, ROW).errors == lists.errors
+
+
+def test_an_interrupt_in_a_processor_abandons_the_whole_step():
+    def interrupt(_prompt, _output, _row):
+        raise KeyboardInterrupt
+
+    runner = start(6, temperature=0)
+    runner.add_request("b", [0], SamplingParams(logits_processors=[interrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        runner.step(["a", "b"], as_logits(ROW, ROW))
+    assert runner.output_token_ids("a") == []
+    assert decode(runner, ROW, 1) == [0]

@@ -77,6 +77,11 @@ def test_greedy_starts_just_below_a_temperature_of_1e_minus_5():
     assert processed([1, 0], temperature=1e-5)[0] == pytest.approx(1e5)
 
 
+@pytest.mark.parametrize(("size", "threshold"), [(2, 0.5), (10, 0.1), (5000, 0.0002), (7, 0)])
+def test_xtc_counts_a_token_that_is_exactly_at_its_threshold(size, threshold):
+    assert kept([1] * size, xtc_probability=1, xtc_threshold=threshold) == [size - 1]
+
+
 def test_xtc_acts_when_its_own_coin_says_so():
     acted = [kept(P, seed=s, xtc_probability=0.3, xtc_threshold=0.12) != ALL for s in range(100)]
     assert acted == [uniform(s, 0, 0, hash_seed=1)[0] < 0.3 for s in range(100)]
