@@ -35,9 +35,11 @@ add_compile_options(
 find_package(Threads REQUIRED)
 
 add_library(samedraw STATIC
+  runner/assemble.cpp
   runner/config.cpp
   runner/lists.cpp
   runner/output.cpp
+  runner/packing.cpp
   runner/processors.cpp
   runner/request_table.cpp
   runner/runner.cpp
@@ -54,6 +56,7 @@ target_include_directories(samedraw PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_link_libraries(samedraw PUBLIC Threads::Threads)
 
 include(cmake/cpu.cmake)
+include(cmake/dp.cmake)
 
 if(SAMEDRAW_PYTHON)
   include(cmake/python.cmake)

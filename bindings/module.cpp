@@ -29,4 +29,5 @@ PYBIND11_MODULE(_C, module) {
   bind_output(module);
   bind_runner(module);
   bind_stateless(module);
+  bind_dp(module);
 }

@@ -10,6 +10,7 @@ void bind_params(py::module_& module);
 void bind_output(py::module_& module);
 void bind_runner(py::module_& module);
 void bind_stateless(py::module_& module);
+void bind_dp(py::module_& module);
 
 // From the dict that samedraw.runner.runner_options makes.
 RunnerConfig config_from(const py::dict& options);

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
+#include "runner/packing.h"
 #include "sampling/errors.h"
 
 namespace samedraw::python {
@@ -70,10 +71,20 @@ py::object tolists(const Output& out) {
   return lists_to_python(lists);
 }
 
+py::bytes save(const Output& out) {
+  const Bytes bytes = to_bytes(out);
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+Output load(std::string_view bytes) { return from_bytes(std::as_bytes(std::span(bytes))); }
+
 }  // namespace
 
 void bind_output(py::module_& module) {
   py::class_<Output>(module, "Output")
+      .def(py::init(&load))
+      .def("to_bytes", save)
+      .def("device", [](const Output& out) { return out.backend->device().name(); })
       .def("req_ids", req_ids)
       .def("array", output_array)
       .def("named_offsets", [](const Output& out) { return offsets(out, &Place::named); })

@@ -28,6 +28,8 @@ target_link_directories(samedraw_libtorch INTERFACE ${TORCH_DIR}/lib)
 target_link_libraries(samedraw_libtorch INTERFACE c10 torch_cpu)
 
 Python_add_library(_C MODULE WITH_SOABI
+  bindings/dp.cpp
+  bindings/dp_c10d.cpp
   bindings/lists.cpp
   bindings/module.cpp
   bindings/output.cpp

@@ -62,6 +62,8 @@ struct Manifest {
   std::vector<Entry> entries;
   int max_tokens = 1;
   TableShape shape;
+  // From `sample`: the ids are only row numbers.
+  bool stateless = false;
 
   void add(std::shared_ptr<const RequestInfo> request, int rows);
   [[nodiscard]] std::size_t outcomes_bytes() const;

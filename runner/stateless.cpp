@@ -92,9 +92,13 @@ Output sample(RunnerConfig config, const Logits& logits,
     ids[row] = std::to_string(row);
     runner.add_request(ids[row], prompt, own, output, position);
   }
-  return runner.step({ids.begin(), ids.end()}, logits,
-                     {.grammar_bitmask = options.grammar_bitmask, .commit = false},
-                     {.logprobs_width = options.logprobs_width});
+  Output output = runner.step({ids.begin(), ids.end()}, logits,
+                              {.grammar_bitmask = options.grammar_bitmask, .commit = false},
+                              {.logprobs_width = options.logprobs_width});
+  auto manifest = std::make_shared<Manifest>(*output.manifest);
+  manifest->stateless = true;
+  output.manifest = std::move(manifest);
+  return output;
 }
 
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,

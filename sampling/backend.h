@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -53,6 +54,16 @@ inline bool needs_long_lists(const Ask& ask) {
   return ask.whole_vocab || ask.top_n > kShortList || ask.max_kept > kShortList;
 }
 
+// `rows` rows of `bytes` each, which start `*_pitch` bytes apart.
+struct Copy {
+  void* to;
+  std::size_t to_pitch;
+  const void* from;
+  std::size_t from_pitch;
+  std::size_t bytes;
+  std::size_t rows;
+};
+
 // Calls take effect in the order that they are made. Only `download` waits for the device. Making
 // a backend is cheap. One thread uses it at a time, but any may `download` or drop a buffer.
 class Backend {
@@ -79,6 +90,10 @@ class Backend {
                          std::size_t bytes, std::size_t rows) = 0;
   void copy(void* to, const void* from, std::size_t bytes) {
     copy_rows(to, bytes, from, bytes, bytes, 1);
+  }
+  // Makes many copies that do not overlap. A GPU can do them in one launch.
+  virtual void copy_all(std::span<const Copy> copies) {
+    for (const Copy& c : copies) copy_rows(c.to, c.to_pitch, c.from, c.from_pitch, c.bytes, c.rows);
   }
   virtual void fill(void* to, std::uint32_t word, std::size_t words) = 0;
 

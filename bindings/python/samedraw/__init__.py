@@ -2,6 +2,9 @@
 
 from samedraw import transformers
 from samedraw._extension import Info, __version__, info
+
+# isort: split
+from samedraw import dp
 from samedraw.explain import Explanation, explain
 from samedraw.lists import Lists, TokenLogprobs
 from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output
@@ -24,6 +27,7 @@ __all__ = [
     "Scores",
     "TokenLogprobs",
     "__version__",
+    "dp",
     "explain",
     "info",
     "sample",

@@ -48,6 +48,13 @@ class Output:
     def __init__(self, native: _C.Output) -> None:
         self._native = native
 
+    def __getstate__(self) -> bytes:
+        """Pickling waits for the device. The copy is on the CPU, and later releases can open it."""
+        return self._native.to_bytes()
+
+    def __setstate__(self, saved: bytes) -> None:
+        self._native = _C.Output(saved)
+
     def __repr__(self) -> str:
         return f"Output(req_ids={self.req_ids!r})"
 

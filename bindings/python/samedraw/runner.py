@@ -22,6 +22,14 @@ class Batch(NamedTuple):
     draft_token_ids: Tensor | None
 
 
+def device_name(device: str | torch.device) -> str:
+    """Return "cpu" or "cuda:N", where a plain "cuda" is the current GPU."""
+    name = str(device)
+    if name == "cuda" and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return "cpu" if name == "cpu:0" else name
+
+
 def runner_options(
     vocab_size: int,
     max_num_reqs: int = 256,
@@ -37,10 +45,7 @@ def runner_options(
 ) -> dict[str, Any]:
     """Return `Runner`'s arguments as the extension takes them."""
     options = dict(locals())
-    name = str(device)
-    if name == "cuda" and torch.cuda.is_available():
-        name = f"cuda:{torch.cuda.current_device()}"
-    options["device"] = "cpu" if name == "cpu:0" else name
+    options["device"] = device_name(device)
     if isinstance(eos_token_ids, int):
         options["eos_token_ids"] = [eos_token_ids]
     return options

@@ -1,0 +1,113 @@
+"""Ranks that make the same calls, and that all raise when one of them cannot go on."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from samedraw import _C
+
+_CPU = torch.device("cpu")
+_gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+class Traffic(NamedTuple):
+    """Counted since a group was made. `bytes` are those that this rank sent to the others."""
+
+    rounds: int
+    collectives: int
+    bytes: int
+
+
+class Group:
+    """A process group for results and logits, and one on the CPU for sizes, ids and errors.
+
+    Every `group` argument also takes a plain process group, or None for the default one.
+
+    Args:
+        process_group: By default torch's default group.
+        cpu_group: The same ranks on the CPU. By default it is `process_group`, or if that has no
+            CPU backend, a Gloo group that is made on first use.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        cpu_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._process_group = _checked(dist.group.WORLD if process_group is None else process_group)
+        self._cpu_group = _on_cpu(self._process_group if cpu_group is None else _checked(cpu_group))
+        self._natives: dict[torch.device, _C.Group] = {}
+        self._busy = threading.Lock()
+        self.rank = self._process_group.rank()
+        self.size = self._process_group.size()
+
+    @property
+    def traffic(self) -> Traffic:
+        counts = [native.traffic() for native in self._natives.values()]
+        return Traffic(*map(sum, zip((0, 0, 0), *counts, strict=True)))
+
+    @property
+    def default_device(self) -> torch.device:
+        """The current GPU if the group has NCCL, else the CPU."""
+        if self._process_group.name() != "nccl":
+            return _CPU
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def native(self, device: torch.device) -> _C.Group:
+        """Return the extension's group for the memory of `device`."""
+        if device not in self._natives:
+            self._natives[device] = _C.Group(self._cpu_group, self._process_group, str(device))
+        return self._natives[device]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wrap one call, so that the other ranks hear of an error raised before it reaches them."""
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError(
+                "the group is in another call: ranks must make their calls in one order"
+            )
+        rounds = self.traffic.rounds
+        try:
+            yield
+        except Exception as error:
+            if self.traffic.rounds == rounds:
+                message = (str(error) or repr(error)).encode(errors="backslashreplace")
+                self.native(_CPU).abandon(message, isinstance(error, ValueError | TypeError))
+            raise
+        finally:
+            self._busy.release()
+
+
+AnyGroup = Group | dist.ProcessGroup | None
+
+
+def as_group(group: AnyGroup) -> Group:
+    return group if isinstance(group, Group) else Group(group)
+
+
+def _checked(group: object) -> dist.ProcessGroup:
+    if group is None:
+        raise ValueError("there is no process group: call torch.distributed.init_process_group")
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not a member of the group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch ProcessGroup, got {type(group).__name__}")
+    return group
+
+
+def _on_cpu(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    if _CPU in group._device_types:
+        return group
+    if group not in _gloo_twins:
+        _gloo_twins[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            timeout=group._get_backend(group._device_types[0]).options._timeout,
+            backend="gloo",
+            use_local_synchronization=True,
+        )
+    return _gloo_twins[group]

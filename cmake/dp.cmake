@@ -1,0 +1,8 @@
+# Data parallelism. The c10d collective is a header, so it needs nothing here.
+
+target_sources(samedraw PRIVATE
+  dp/group.cpp
+  dp/header.cpp
+  dp/outputs.cpp)
+set_source_files_properties(dp/group.cpp PROPERTIES
+  COMPILE_DEFINITIONS SAMEDRAW_VERSION="${PROJECT_VERSION}")

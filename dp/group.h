@@ -1,0 +1,94 @@
+// Ranks that make the same calls, and that all fail together when one of them cannot go on.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "dp/collective.h"
+#include "dp/header.h"
+#include "runner/packing.h"
+
+namespace samedraw::dp {
+
+// What one rank brings to a round.
+class Round {
+ public:
+  explicit Round(int size) : parcels_(size) {}
+
+  // The round fails unless every rank gives the same value.
+  void agree(const char* name, std::string value) { terms_.push_back({name, std::move(value)}); }
+  void agree(const char* name, std::int64_t value) { agree(name, std::to_string(value)); }
+
+  void send(int rank, Parcel parcel) {
+    parcels_[rank] = std::make_shared<const Parcel>(std::move(parcel));
+  }
+  void send_to_all(Parcel parcel) {
+    parcels_.assign(parcels_.size(), std::make_shared<const Parcel>(std::move(parcel)));
+  }
+
+ private:
+  friend class Group;
+  std::vector<Term> terms_;
+  std::vector<std::shared_ptr<const Parcel>> parcels_;
+};
+
+// Counted since a group was made. Bytes are those that this rank sent to the others.
+struct Traffic {
+  std::int64_t rounds = 0;
+  std::int64_t collectives = 0;
+  std::int64_t bytes = 0;
+};
+
+struct GroupOptions {
+  // Moves host memory. Headers and ids always go this way.
+  std::shared_ptr<Collective> host;
+  // Where outputs and logits are: by default the CPU. Only the group may use this backend.
+  std::shared_ptr<Backend> backend = {};
+  // Moves the backend's memory, if that is not the host's.
+  std::shared_ptr<Collective> device = {};
+  // The most that one rank may send another in a round.
+  std::size_t max_parcel_bytes = std::size_t{1} << 36;
+  // Ranks with different ones refuse to work together. By default it is the library's.
+  std::string version = {};
+};
+
+// One thread uses a group at a time. After a transport error it refuses every call.
+class Group {
+ public:
+  explicit Group(GroupOptions options);
+
+  [[nodiscard]] int rank() const { return options_.host->rank(); }
+  [[nodiscard]] int size() const { return options_.host->size(); }
+  [[nodiscard]] const std::shared_ptr<Backend>& backend() const { return options_.backend; }
+  [[nodiscard]] const Traffic& traffic() const { return traffic_; }
+  // The cudaStream_t that later calls use.
+  void set_stream(void* stream);
+
+  // Runs `prepare`, then returns the parcel that each rank sent to this one. If `prepare` throws on
+  // any rank, or ranks differ in `call` or a term, every rank throws and names the cause.
+  // It takes one collective for the headers, one more if host memory does not fit in their frames,
+  // and one for a GPU's memory. It never waits for the GPU.
+  std::vector<Parcel> exchange(std::string_view call, const std::function<void(Round&)>& prepare);
+
+  // Takes the place of a call that this rank cannot make, so that the others throw `error`.
+  void abandon(std::string_view error, Status status = Status::refused);
+
+  // Moves the backend's memory, in sizes that an earlier round has settled.
+  Buffer all_to_all(std::span<const ByteSpan> sends, std::span<const std::size_t> received_bytes);
+
+  // Refuses a rank that is not in the group.
+  void check_rank(const char* name, int rank) const { check_range(name, rank, 0, size() - 1); }
+
+ private:
+  Buffer transfer(bool on_device, std::span<const ByteSpan> sends,
+                  std::span<const std::size_t> received_bytes);
+  Buffer swap_frames(const Bytes& frames);
+
+  GroupOptions options_;
+  std::shared_ptr<Backend> host_memory_;
+  void* stream_ = nullptr;
+  Traffic traffic_;
+  std::string failure_;
+};
+
+}  // namespace samedraw::dp

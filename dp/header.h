@@ -1,0 +1,52 @@
+// What a rank tells each other rank at the start of every round, in a frame of fixed size.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runner/wire.h"
+
+namespace samedraw::dp {
+
+// The same in every release and for every call, as are the magic and the version that start a
+// frame. So ranks that disagree on anything else still meet, and can say what it is.
+inline constexpr std::size_t kFrameBytes = 4096;
+
+// Something that must be the same on every rank.
+struct Term {
+  const char* name;
+  std::string value;
+};
+
+enum class Status : std::uint8_t { ready, refused, failed };
+
+// The part of a frame that is the same for every receiver.
+struct Header {
+  std::string version;
+  Status status = Status::ready;
+  std::string error = {};
+  std::vector<std::string> terms = {};
+};
+
+// The rest: the sizes of the receiver's parcel, and which transfers the sender needs next.
+struct Sizes {
+  std::uint64_t host = 0;
+  std::uint64_t data = 0;
+  std::uint64_t needs = 0;
+
+  static constexpr std::uint64_t kHostTransfer = 1;
+  static constexpr std::uint64_t kDeviceTransfer = 2;
+};
+
+// Long texts are shortened, so the result and a `Sizes` always fit in a frame.
+Bytes write_header(const Header& header);
+// Stops after the version if it is not `version`, since the rest may then have another form.
+Header read_header(Reader& reader, std::string_view version);
+
+// Throws the same error on every rank unless all are ready and agree with rank 0.
+void check_headers(std::span<const Header> headers, std::span<const Term> terms);
+
+// Sixteen hex digits that stand for the bytes.
+std::string digest(ByteSpan bytes);
+
+}  // namespace samedraw::dp

@@ -1,0 +1,170 @@
+#include "dp/outputs.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runner/assemble.h"
+
+namespace samedraw::dp {
+namespace {
+
+std::string output_from(std::size_t rank) { return "the output from rank " + std::to_string(rank); }
+
+void check_output(const Output& output, const Backend& backend) {
+  if (!output.manifest) refuse("out is empty: it must come from a step");
+  if (output.backend->device() != backend.device()) {
+    refuse("out is on ", output.backend->device().name(), ", but must be on ",
+           backend.device().name());
+  }
+}
+
+// An output's own backend may be busy with its runner's next step.
+std::shared_ptr<Backend> backend_beside(const Output& output, void* stream) {
+  if (!output.manifest) refuse("out is empty: it must come from a step");
+  std::shared_ptr<Backend> backend = make_backend(output.backend->device());
+  backend->set_stream(stream);
+  return backend;
+}
+
+bool all_stateless(std::span<const Output> parts) {
+  return std::ranges::all_of(parts, [](const Output& part) {
+    return part.manifest->stateless || part.manifest->entries.empty();
+  });
+}
+
+// Needs only the manifests. `noun` is what a part is called.
+void check_parts(std::span<const Output> parts, const char* noun) {
+  const bool numbered = all_stateless(parts);
+  std::unordered_map<std::string_view, std::size_t> part_of;
+  part_of.reserve(parts.size() * parts[0].manifest->entries.size());
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const Manifest& manifest = *parts[i].manifest;
+    if (manifest.vocab_size != parts[0].manifest->vocab_size) {
+      refuse(noun, "s disagree on vocab_size: ", noun, " 0 has ", parts[0].manifest->vocab_size,
+             ", but ", noun, " ", i, " has ", manifest.vocab_size);
+    }
+    for (const Manifest::Entry& entry : manifest.entries) {
+      if (!entry.request || numbered) continue;
+      if (const auto [found, fresh] = part_of.emplace(entry.request->id, i); !fresh) {
+        refuse("request '", entry.request->id, "' is in both ", noun, " ", found->second, " and ",
+               noun, " ", i, "; ids must be distinct across ", noun, "s");
+      }
+    }
+  }
+}
+
+void renumber(Output& output) {
+  auto manifest = std::make_shared<Manifest>(*output.manifest);
+  for (std::size_t i = 0; i < manifest->entries.size(); ++i) {
+    std::shared_ptr<const RequestInfo>& request = manifest->entries[i].request;
+    if (!request) continue;
+    auto numbered = std::make_shared<RequestInfo>(*request);
+    numbered->id = std::to_string(i);
+    request = std::move(numbered);
+  }
+  output.manifest = std::move(manifest);
+}
+
+Output join(const std::shared_ptr<Backend>& backend, std::span<const Output> parts,
+            const char* noun) {
+  check_parts(parts, noun);
+  std::vector<Pick> picks;
+  int columns = 0;
+  for (const Output& part : parts) {
+    std::ranges::copy(all_of(part), std::back_inserter(picks));
+    columns = std::max(columns, part.manifest->shape.columns);
+  }
+  Output joined = assemble(backend, parts[0].manifest->vocab_size, picks, columns);
+  if (all_stateless(parts)) renumber(joined);
+  return joined;
+}
+
+std::vector<Output> take_apart(const std::shared_ptr<Backend>& backend, const Output& output,
+                               const ReqIdsPerRank& req_ids_per_rank) {
+  const Manifest& manifest = *output.manifest;
+  std::unordered_map<std::string_view, std::size_t> entry_of;
+  for (std::size_t i = 0; i < manifest.entries.size(); ++i) {
+    if (manifest.entries[i].request) entry_of.emplace(manifest.entries[i].request->id, i);
+  }
+  std::vector<bool> taken(manifest.entries.size());
+  std::vector<Output> parts;
+  for (const std::vector<ReqId>& req_ids : req_ids_per_rank) {
+    std::vector<Pick> picks(req_ids.size());
+    for (std::size_t i = 0; i < req_ids.size(); ++i) {
+      const ReqId& id = req_ids[i];
+      if (!id) continue;
+      const auto found = entry_of.find(*id);
+      if (found == entry_of.end()) refuse("request '", *id, "' is not in out");
+      if (taken[found->second]) refuse("request '", *id, "' is repeated in req_ids_per_rank");
+      taken[found->second] = true;
+      picks[i] = {&output, found->second};
+    }
+    parts.push_back(assemble(backend, manifest.vocab_size, picks, manifest.shape.columns));
+  }
+  return parts;
+}
+
+}  // namespace
+
+Output merge(std::span<const Output> parts, void* stream) {
+  if (parts.empty()) refuse("merge needs at least one output");
+  const std::shared_ptr<Backend> backend = backend_beside(parts[0], stream);
+  for (const Output& part : parts) check_output(part, *backend);
+  return join(backend, parts, "part");
+}
+
+std::vector<Output> split(const Output& output, const ReqIdsPerRank& req_ids_per_rank,
+                          void* stream) {
+  return take_apart(backend_beside(output, stream), output, req_ids_per_rank);
+}
+
+std::vector<Output> unpack_all(const Group& group, std::span<const Parcel> parcels) {
+  std::vector<Output> parts;
+  for (const Parcel& parcel : parcels) {
+    parts.push_back(unpack(parcel, group.backend(), output_from(parts.size())));
+  }
+  return parts;
+}
+
+std::optional<Output> gather(Group& group, const Output& output, std::optional<int> dst) {
+  const std::vector<Parcel> parcels = group.exchange("gather", [&](Round& round) {
+    check_output(output, *group.backend());
+    if (dst) group.check_rank("dst", *dst);
+    const Manifest& manifest = *output.manifest;
+    round.agree("dst", dst ? std::to_string(*dst) : "none");
+    round.agree("vocab_size", manifest.vocab_size);
+    Parcel parcel = pack(
+        assemble(group.backend(), manifest.vocab_size, all_of(output), manifest.shape.columns));
+    if (!dst) return round.send_to_all(std::move(parcel));
+    // The other ranks get the ids, so that they too refuse one that two ranks have.
+    round.send_to_all({parcel.host});
+    round.send(*dst, std::move(parcel));
+  });
+  if (!dst || *dst == group.rank())
+    return join(group.backend(), unpack_all(group, parcels), "rank");
+  std::vector<Output> parts;
+  for (const Parcel& parcel : parcels) {
+    parts.push_back({{}, {}, unpack_manifest(parcel, output_from(parts.size()))});
+  }
+  check_parts(parts, "rank");
+  return std::nullopt;
+}
+
+Output scatter(Group& group, const Output* output, const ReqIdsPerRank& req_ids_per_rank, int src) {
+  const std::vector<Parcel> parcels = group.exchange("scatter", [&](Round& round) {
+    group.check_rank("src", src);
+    round.agree("src", src);
+    if (group.rank() != src) return;
+    if (output == nullptr) refuse("scatter's src has no out to give");
+    check_output(*output, *group.backend());
+    if (std::ssize(req_ids_per_rank) != group.size()) {
+      refuse("req_ids_per_rank has ", req_ids_per_rank.size(), " lists, but the group has ",
+             group.size(), " ranks");
+    }
+    const std::vector<Output> parts = take_apart(group.backend(), *output, req_ids_per_rank);
+    for (int rank = 0; rank < group.size(); ++rank) round.send(rank, pack(parts[rank]));
+  });
+  return unpack(parcels[src], group.backend(), output_from(src));
+}
+
+}  // namespace samedraw::dp

@@ -1,0 +1,202 @@
+#include "runner/assemble.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "sampling/order.h"
+
+namespace samedraw {
+namespace {
+
+const Manifest::Entry& entry_of(const Pick& pick) {
+  return pick.from->manifest->entries[pick.entry];
+}
+
+// Collects copies of 4-byte cells. An array that either side lacks is passed over.
+class CellCopies {
+ public:
+  template <class T>
+  void rows(T* to, std::int64_t to_start, std::int64_t to_width, const T* from,
+            std::int64_t from_start, std::int64_t from_width, std::int64_t count) {
+    const std::size_t width = std::min(to_width, from_width);
+    if (to == nullptr || from == nullptr || width == 0 || count == 0) return;
+    Copy copy{to + to_start,     4 * static_cast<std::size_t>(to_width),
+              from + from_start, 4 * static_cast<std::size_t>(from_width),
+              4 * width,         static_cast<std::size_t>(count)};
+    if (to_width == from_width) {
+      copy.to_pitch = copy.from_pitch = copy.bytes *= copy.rows;
+      copy.rows = 1;
+    }
+    copies_.push_back(copy);
+  }
+
+  template <class T>
+  void cells(T* to, std::int64_t to_start, const T* from, std::int64_t from_start,
+             std::int64_t count) {
+    rows(to, to_start, 1, from, from_start, 1, count);
+  }
+
+  void outcomes(const Outcomes& to, std::int64_t at, const Outcomes& from, std::int64_t first,
+                std::int64_t count) {
+    rows(to.token_ids, at * to.max_tokens, to.max_tokens, from.token_ids, first * from.max_tokens,
+         from.max_tokens, count);
+    cells(to.num_sampled, at, from.num_sampled, first, count);
+    cells(to.num_nans, at, from.num_nans, first, count);
+    cells(to.output_start, at, from.output_start, first, count);
+    cells(to.finish, at, from.finish, first, count);
+    cells(to.fault, at, from.fault, first, count);
+  }
+
+  // All but the kept ids, whose room may differ between the two.
+  void table(const Table& to, const Place& at, const Table& from, const Place& first,
+             const Place& end) {
+    const std::int64_t count = end.row - first.row;
+    const std::int64_t to_cell = at.row * to.columns;
+    const std::int64_t from_cell = first.row * from.columns;
+    rows(to.ids, to_cell, to.columns, from.ids, from_cell, from.columns, count);
+    rows(to.values, to_cell, to.columns, from.values, from_cell, from.columns, count);
+    cells(to.ranks, at.row, from.ranks, first.row, count);
+    cells(to.entropy, at.row, from.entropy, first.row, count);
+    cells(to.num_kept, at.row, from.num_kept, first.row, count);
+    cells(to.named_ids, at.named, from.named_ids, first.named, end.named - first.named);
+    cells(to.named_values, at.named, from.named_values, first.named, end.named - first.named);
+    cells(to.vocab_ids, at.vocab, from.vocab_ids, first.vocab, end.vocab - first.vocab);
+    cells(to.vocab_values, at.vocab, from.vocab_values, first.vocab, end.vocab - first.vocab);
+  }
+
+  [[nodiscard]] std::span<const Copy> all() const { return copies_; }
+
+ private:
+  std::vector<Copy> copies_;
+};
+
+// The room that an entry's largest kept set needs.
+int kept_room(const Pick& pick) {
+  const Manifest::Entry& entry = entry_of(pick);
+  const int room = entry.request->ask.max_kept;
+  if (room == 0 || !pick.from->backend->on_host()) return room;
+  const std::int32_t* sizes = pick.from->table().num_kept + entry.place.row;
+  return std::clamp(*std::max_element(sizes, sizes + entry.rows), 1, room);
+}
+
+// Prompt scores with no memory yet: null if the entry does not deliver them, and without the
+// unscored rows at their start.
+std::shared_ptr<Scores> scores_room(const Pick& pick) {
+  const Scores& scores = *entry_of(pick).request->prompt_scores;
+  std::int64_t rows = scores.shape.rows;
+  if (pick.from->backend->on_host()) {
+    const Outcomes outcomes = pick.from->outcomes();
+    if (outcomes.num_sampled[pick.entry] <= 0 || outcomes.output_start[pick.entry] != 0) return {};
+    const std::int32_t* ranks = scores.table().ranks;
+    rows -= std::find_if(ranks, ranks + rows, [](int rank) { return rank != 0; }) - ranks;
+  }
+  auto room = std::make_shared<Scores>(Scores{{}, {}, scores.vocab_size, scores.ask, {}});
+  room->shape.add_rows(rows, scores.ask, scores.vocab_size);
+  return room;
+}
+
+// Where prompt scores come from and go.
+using ScoresMove = std::pair<const Scores*, Scores*>;
+
+void add_entry(Manifest& manifest, const Pick& pick, std::vector<ScoresMove>& moves) {
+  if (pick.from == nullptr || !entry_of(pick).request) return manifest.add(nullptr, 1);
+  const Manifest::Entry& entry = entry_of(pick);
+  const int max_kept = kept_room(pick);
+  if (max_kept == entry.request->ask.max_kept && !entry.request->prompt_scores) {
+    return manifest.add(entry.request, entry.rows);
+  }
+  auto request = std::make_shared<RequestInfo>(*entry.request);
+  request->ask.max_kept = max_kept;
+  if (request->prompt_scores) {
+    const std::shared_ptr<Scores> room = scores_room(pick);
+    if (room) moves.emplace_back(request->prompt_scores.get(), room.get());
+    request->prompt_scores = room;
+  }
+  manifest.add(std::move(request), entry.rows);
+}
+
+// Copies picks[begin] to picks[end - 1], which are neighbours in one source.
+void copy_run(CellCopies& copies, const Output& to, std::span<const Pick> picks, std::size_t begin,
+              std::size_t end) {
+  const Output& from = *picks[begin].from;
+  const Table to_table = to.table();
+  const Table from_table = from.table();
+  const Manifest::Entry& last = entry_of(picks[end - 1]);
+  copies.outcomes(to.outcomes(), static_cast<std::int64_t>(begin), from.outcomes(),
+                  static_cast<std::int64_t>(picks[begin].entry),
+                  static_cast<std::int64_t>(end - begin));
+  copies.table(to_table, to.manifest->entries[begin].place, from_table,
+               entry_of(picks[begin]).place,
+               last.place.after(last.rows, last.request ? last.request->ask : Ask{},
+                                from.manifest->vocab_size));
+  for (std::size_t i = begin; i < end && to_table.num_kept != nullptr; ++i) {
+    const Manifest::Entry& source = entry_of(picks[i]);
+    const Manifest::Entry& target = to.manifest->entries[i];
+    if (!source.request) continue;
+    copies.rows(to_table.kept_ids, target.place.kept, target.request->ask.max_kept,
+                from_table.kept_ids, source.place.kept, source.request->ask.max_kept, source.rows);
+  }
+}
+
+}  // namespace
+
+std::vector<Pick> all_of(const Output& output) {
+  std::vector<Pick> picks(output.manifest->entries.size());
+  for (std::size_t i = 0; i < picks.size(); ++i) picks[i] = {&output, i};
+  return picks;
+}
+
+std::size_t block_bytes(const Manifest& manifest) {
+  std::size_t bytes = manifest.bytes();
+  for (const Manifest::Entry& entry : manifest.entries) {
+    if (entry.request && entry.request->prompt_scores) {
+      bytes += entry.request->prompt_scores->shape.bytes();
+    }
+  }
+  return bytes;
+}
+
+Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
+                std::span<const Pick> picks, int columns) {
+  auto manifest = std::make_shared<Manifest>();
+  manifest->vocab_size = vocab_size;
+  manifest->shape.columns = columns;
+  manifest->entries.reserve(picks.size());
+  std::vector<ScoresMove> moves;
+  for (const Pick& pick : picks) add_entry(*manifest, pick, moves);
+  manifest->stateless = !picks.empty() && std::ranges::all_of(picks, [](const Pick& pick) {
+    return pick.from != nullptr && pick.from->manifest->stateless;
+  });
+  Output output{backend, backend->allocate(block_bytes(*manifest)), manifest};
+  if (picks.empty()) return output;
+
+  // What no source has is left as a row that reports nothing would leave it.
+  backend->fill(output.buffer.get(), 0, manifest->bytes() / 4);
+  if (const Table table = output.table(); table.columns > 0) {
+    backend->fill(table.values, std::bit_cast<std::uint32_t>(-kInfinity),
+                  manifest->shape.rows * table.columns);
+  }
+  CellCopies copies;
+  for (std::size_t begin = 0, end = 0; begin < picks.size(); begin = end) {
+    for (++end; end < picks.size(); ++end) {
+      if (picks[end].from != picks[begin].from || picks[end].entry != picks[end - 1].entry + 1)
+        break;
+    }
+    if (picks[begin].from != nullptr) copy_run(copies, output, picks, begin, end);
+  }
+  std::byte* unused = output.buffer.get() + manifest->bytes();
+  for (const auto& [from, to] : moves) {
+    to->backend = backend;
+    to->buffer = Buffer(output.buffer, unused);
+    unused += to->shape.bytes();
+    const auto row = [&scores = *from](std::int64_t index) {
+      return Place{}.after(index, scores.ask, scores.vocab_size);
+    };
+    copies.table(to->table(), {}, from->table(), row(from->shape.rows - to->shape.rows),
+                 row(from->shape.rows));
+  }
+  backend->copy_all(copies.all());
+  return output;
+}
+
+}  // namespace samedraw

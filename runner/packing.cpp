@@ -1,0 +1,222 @@
+#include "runner/packing.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runner/assemble.h"
+#include "sampling/limits.h"
+
+namespace samedraw {
+namespace {
+
+constexpr std::string_view kMagic = "samedraw output";
+// Covers the manifest below and the order of the arrays in output.cpp. A change to either needs a
+// new number, and a reader for the old one.
+constexpr int kFormat = 1;
+
+void write_ask(Writer& writer, const Ask& ask) {
+  writer.number(ask.logprobs ? 1 + static_cast<int>(ask.mode) : 0);
+  if (!ask.logprobs) return;
+  writer.number((ask.whole_vocab ? 1 : 0) | (ask.entropy ? 2 : 0));
+  writer.number(ask.top_n);
+  writer.number(ask.num_named);
+  writer.number(ask.max_kept);
+}
+
+Ask read_ask(Reader& reader, int most_kept) {
+  const auto mode = reader.number<std::size_t>("logprobs_mode", 0, kLogprobsModeNames.size());
+  if (mode == 0) return {};
+  const int extras = reader.number("a request's flags", 0, 3);
+  return {.logprobs = true,
+          .mode = static_cast<LogprobsMode>(mode - 1),
+          .whole_vocab = (extras & 1) != 0,
+          .entropy = (extras & 2) != 0,
+          .top_n = reader.number("the number of top logprobs", 0, kMaxVocabSize),
+          .num_named = reader.number("the number of named tokens", 0, kMaxListSize),
+          .max_kept = reader.number("the room for a kept set", 0, most_kept)};
+}
+
+void write_request(Writer& writer, const RequestInfo& request) {
+  writer.text(request.id);
+  write_ask(writer, request.ask);
+  writer.text(request.processor_error);
+  write_ask(writer, request.prompt_scores ? request.prompt_scores->ask : Ask{});
+  if (!request.prompt_scores) return;
+  writer.number(request.prompt_length);
+  writer.number(request.prompt_scores->shape.rows);
+}
+
+// Prompt scores, which have no memory yet, are also added to `scores`.
+std::shared_ptr<RequestInfo> read_request(Reader& reader, int vocab_size,
+                                          std::vector<Scores*>& scores) {
+  auto request = std::make_shared<RequestInfo>();
+  request->id = reader.text("the length of a request id");
+  request->ask = read_ask(reader, INT32_MAX);
+  request->processor_error = reader.text("the length of an error message");
+  const Ask ask = read_ask(reader, 0);
+  if (!ask.logprobs) return request;
+  request->prompt_length = reader.number("a prompt's length", 0, kMaxModelLen);
+  auto prompt = std::make_shared<Scores>(Scores{{}, {}, vocab_size, ask, {}});
+  prompt->shape.add_rows(reader.number("the number of prompt scores", 0, request->prompt_length),
+                         ask, vocab_size);
+  scores.push_back(prompt.get());
+  request->prompt_scores = std::move(prompt);
+  return request;
+}
+
+std::shared_ptr<Manifest> read_manifest(Reader& reader, std::vector<Scores*>& scores) {
+  auto manifest = std::make_shared<Manifest>();
+  manifest->vocab_size = reader.number("vocab_size", 1, kMaxVocabSize);
+  manifest->stateless = reader.flag("the mark of a stateless step");
+  manifest->shape.columns = reader.number("the width of the logprobs", 0, kMaxVocabSize + 1);
+  const std::size_t entries = reader.count("the number of entries");
+  manifest->entries.reserve(entries);
+  for (std::size_t i = 0; i < entries; ++i) {
+    const int rows = reader.number("a request's number of rows", 0, kMaxDrafts + 1);
+    manifest->add(rows == 0 ? nullptr : read_request(reader, manifest->vocab_size, scores),
+                  std::max(rows, 1));
+    if (manifest->shape.rows > kMaxRows) reader.reject("it has more than ", kMaxRows, " rows");
+  }
+  reader.finish();
+  return manifest;
+}
+
+void check_ids(const Reader& reader, const std::int32_t* ids, std::int64_t count, int vocab_size) {
+  std::uint32_t highest = 0;
+  for (std::int64_t i = 0; i < count; ++i) {
+    highest = std::max(highest, static_cast<std::uint32_t>(ids[i]));
+  }
+  if (highest >= static_cast<std::uint32_t>(vocab_size)) {
+    reader.reject("it has token id ", static_cast<std::int32_t>(highest),
+                  ", which is outside the vocabulary");
+  }
+}
+
+void check_table(const Reader& reader, const Table& table, const TableShape& shape,
+                 int vocab_size) {
+  check_ids(reader, table.ids, shape.rows * shape.columns, vocab_size);
+  check_ids(reader, table.named_ids, shape.named, vocab_size);
+  check_ids(reader, table.vocab_ids, shape.vocab, vocab_size);
+  check_ids(reader, table.kept_ids, shape.kept, vocab_size);
+}
+
+void check_results(const Reader& reader, const Output& output) {
+  const Manifest& manifest = *output.manifest;
+  const Outcomes outcomes = output.outcomes();
+  check_ids(reader, outcomes.token_ids, std::ssize(manifest.entries) * outcomes.max_tokens,
+            manifest.vocab_size);
+  check_table(reader, output.table(), manifest.shape, manifest.vocab_size);
+  for (std::size_t i = 0; i < manifest.entries.size(); ++i) {
+    const Manifest::Entry& entry = manifest.entries[i];
+    if (outcomes.num_sampled[i] < 0 || outcomes.num_sampled[i] > entry.rows) {
+      reader.reject("entry ", i, " has ", outcomes.num_sampled[i], " tokens from ", entry.rows,
+                    " rows");
+    }
+    if (static_cast<std::size_t>(outcomes.finish[i]) >= kFinishReasonNames.size()) {
+      reader.reject("entry ", i, " has an unknown finish reason");
+    }
+    if (!entry.request || !entry.request->prompt_scores) continue;
+    const Scores& scores = *entry.request->prompt_scores;
+    check_table(reader, scores.table(), scores.shape, manifest.vocab_size);
+  }
+}
+
+Buffer downloaded(Backend& host, Backend& backend, const Buffer& buffer, std::size_t bytes) {
+  Buffer copy = host.allocate(bytes);
+  if (bytes > 0) backend.download(copy.get(), buffer.get(), bytes);
+  return copy;
+}
+
+Output downloaded(const std::shared_ptr<Backend>& host, const Output& output) {
+  auto manifest = std::make_shared<Manifest>(*output.manifest);
+  for (Manifest::Entry& entry : manifest->entries) {
+    if (!entry.request || !entry.request->prompt_scores) continue;
+    auto request = std::make_shared<RequestInfo>(*entry.request);
+    auto scores = std::make_shared<Scores>(*request->prompt_scores);
+    scores->buffer = downloaded(*host, *scores->backend, scores->buffer, scores->shape.bytes());
+    scores->backend = host;
+    request->prompt_scores = std::move(scores);
+    entry.request = std::move(request);
+  }
+  return {host, downloaded(*host, *output.backend, output.buffer, manifest->bytes()), manifest};
+}
+
+}  // namespace
+
+Parcel pack(const Output& output) {
+  const Manifest& manifest = *output.manifest;
+  Writer writer;
+  writer.number(manifest.vocab_size);
+  writer.number(manifest.stateless ? 1 : 0);
+  writer.number(manifest.shape.columns);
+  writer.number(manifest.entries.size());
+  for (const Manifest::Entry& entry : manifest.entries) {
+    writer.number(entry.request ? entry.rows : 0);
+    if (entry.request) write_request(writer, *entry.request);
+  }
+  return {std::move(writer).bytes(), output.buffer, block_bytes(manifest)};
+}
+
+Output unpack(const Parcel& parcel, const std::shared_ptr<Backend>& backend,
+              std::string_view subject) {
+  Reader reader(parcel.host, subject);
+  std::vector<Scores*> prompts;
+  Output output{backend, parcel.data, read_manifest(reader, prompts)};
+  std::size_t used = 0;
+  const auto take = [&](std::size_t bytes) {
+    if (bytes > parcel.data_bytes - used) {
+      reader.reject("it describes more than the ", parcel.data_bytes, " bytes of results it has");
+    }
+    return Buffer(parcel.data, parcel.data.get() + std::exchange(used, used + bytes));
+  };
+  take(output.manifest->bytes());
+  for (Scores* scores : prompts) {
+    scores->backend = backend;
+    scores->buffer = take(scores->shape.bytes());
+  }
+  if (used != parcel.data_bytes) {
+    reader.reject("it describes ", used, " bytes of results, but has ", parcel.data_bytes);
+  }
+  if (backend->on_host()) check_results(reader, output);
+  return output;
+}
+
+std::shared_ptr<const Manifest> unpack_manifest(const Parcel& parcel, std::string_view subject) {
+  Reader reader(parcel.host, subject);
+  std::vector<Scores*> prompts;
+  return read_manifest(reader, prompts);
+}
+
+Bytes to_bytes(const Output& output) {
+  const std::shared_ptr<Backend> host = make_cpu_backend();
+  const Output readable = output.backend->on_host() ? output : downloaded(host, output);
+  const Parcel parcel = pack(assemble(host, output.manifest->vocab_size, all_of(readable),
+                                      output.manifest->shape.columns));
+  Writer writer;
+  writer.raw(std::as_bytes(std::span(kMagic)));
+  writer.number(kFormat);
+  writer.array<std::byte>(parcel.host);
+  writer.raw({parcel.data.get(), parcel.data_bytes});
+  return std::move(writer).bytes();
+}
+
+Output from_bytes(ByteSpan bytes) {
+  constexpr std::string_view kSubject = "the saved output";
+  Reader reader(bytes, kSubject);
+  if (bytes.size() < kMagic.size() ||
+      !std::ranges::equal(reader.raw(kMagic.size()), std::as_bytes(std::span(kMagic)))) {
+    refuse("these bytes are not a saved samedraw output");
+  }
+  if (const int format = reader.number("its format", 1, INT32_MAX); format > kFormat) {
+    refuse(kSubject, " has format ", format, ", but this samedraw reads up to ", kFormat,
+           "; upgrade it");
+  }
+  const std::shared_ptr<Backend> host = make_cpu_backend();
+  Parcel parcel{reader.array<std::byte>("the length of its manifest")};
+  parcel.data_bytes = reader.rest().size();
+  parcel.data = host->allocate(parcel.data_bytes);
+  host->upload(parcel.data.get(), reader.rest().data(), parcel.data_bytes);
+  return unpack(parcel, host, kSubject);
+}
+
+}  // namespace samedraw
