@@ -121,7 +121,7 @@ struct Scale {
 };
 
 // A term maps a logit to `size` floats in (-1, 2^41), which are truncated and summed over a band.
-// `small(x)` promises that logits up to x give terms below 2^27, which 32-bit lanes can sum.
+// `small(x, bits)` promises that logits up to x give terms below 2^bits, for 27 to 30 bits.
 
 struct CountTerm {
   static constexpr int size = 1;
@@ -129,7 +129,7 @@ struct CountTerm {
   SAMEDRAW_INLINE std::array<F, 1> operator()(F /*x*/) const {
     return {Lanes<F>::splat(1)};
   }
-  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/) { return true; }
+  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/, int /*bits*/ = 27) { return true; }
 };
 
 struct MassTerm {
@@ -139,8 +139,8 @@ struct MassTerm {
   SAMEDRAW_INLINE std::array<F, 1> operator()(F x) const {
     return {scale.weight(scale.gap(x))};
   }
-  [[nodiscard]] SAMEDRAW_INLINE bool small(float x) const {
-    return scale.gap(x) * scale.slope < -13.01F;
+  [[nodiscard]] SAMEDRAW_INLINE bool small(float x, int bits = 27) const {
+    return scale.gap(x) * scale.slope < static_cast<float>(bits) - 40.01F;
   }
 };
 
@@ -154,8 +154,8 @@ struct DepthTerm {
     const F weight = scale.weight(gap);
     return {weight, weight * (gap * -scale.slope)};
   }
-  [[nodiscard]] SAMEDRAW_INLINE bool small(float x) const {
-    return scale.gap(x) * scale.slope < -17.2F;
+  [[nodiscard]] SAMEDRAW_INLINE bool small(float x, int bits = 27) const {
+    return scale.gap(x) * scale.slope < static_cast<float>(bits) - 44.2F;
   }
 };
 
@@ -168,7 +168,7 @@ struct GapTerm {
   SAMEDRAW_INLINE std::array<F, 2> operator()(F x) const {
     return {scale.gap(x) * per_gap, Lanes<F>::splat(1)};
   }
-  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/) { return true; }
+  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/, int /*bits*/ = 27) { return true; }
 };
 
 // The squared distance from a mean, in a fixed-point unit.
@@ -182,7 +182,7 @@ struct DeviationTerm {
     const F d = Lanes<F>::fma(scale.gap(x), Lanes<F>::splat(per_gap), Lanes<F>::splat(-mean));
     return {d * d};
   }
-  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/) { return false; }
+  [[nodiscard]] SAMEDRAW_INLINE static bool small(float /*x*/, int /*bits*/ = 27) { return false; }
 };
 
 template <class Term>

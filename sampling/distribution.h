@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "sampling/draw.h"
 #include "sampling/select.h"
 
 namespace samedraw {
@@ -105,7 +106,8 @@ class Distribution {
   SAMEDRAW_TEAM void keep_first(int count) { take({band_, scale_, false}, count, 0); }
 
   SAMEDRAW_TEAM void keep_mass(double share) {
-    const Mass need = mass_for(share);
+    if (total_ == 0 && listed_ < 0 && !scale_.infinite() && cut_in_head(share)) return;
+    const Mass need = mass_for(share, total());
     take({band_, scale_, true}, need, total_);
   }
 
@@ -113,7 +115,7 @@ class Distribution {
   SAMEDRAW_TEAM void keep_typical(double share) {
     if (scale_.infinite()) return;
     const auto centre = static_cast<float>(-mean_depth() / scale_.slope);
-    const Mass need = mass_for(share);
+    const Mass need = mass_for(share, total());
     take({band_, scale_, true, true, centre}, need, total_);
     if (value_of(band_.hi) < scale_.top) rescale(extent(band_).highest, scale_.temperature);
   }
@@ -187,10 +189,34 @@ class Distribution {
     total_ = 0;
   }
 
-  SAMEDRAW_TEAM Mass mass_for(double share) {
-    const double exact = greater(share - 1e-12, 0.0) * static_cast<double>(total());
+  SAMEDRAW_TEAM static Mass mass_for(double share, Mass total) {
+    const double exact = greater(share - 1e-12, 0.0) * static_cast<double>(total);
     const auto whole = static_cast<Mass>(exact);
     return greater<Mass>(whole + static_cast<Mass>(static_cast<double>(whole) < exact), 1);
+  }
+
+  // In a peaked row a few tiles hold nearly all the mass. If the least and the most that the other
+  // tokens can add give the same cut, then so would their real mass, which is never summed.
+  SAMEDRAW_TEAM bool cut_in_head(double share) {
+    constexpr double kTailShare = 1.0 / 256;
+    const int size = row_->size;
+    const float edge = round_up(scale_.top + scale_.temperature * logarithm(kTailShare / size));
+    const std::uint64_t open = team_->sum(
+        row_->tiles(), [=, tile_max = row_->tile_max](int tile) { return tile_max[tile] >= edge; });
+    if (static_cast<int>(open) > row_->tiles() / 3) return false;
+    const Ruler head{band_.at_least(edge), scale_, true};
+    const int count = team_->collect(*row_, head.band, team_->scratch().list, Team::kListSize);
+    if (count > Team::kListSize) return false;
+    const Mass least = team_->select(list(), count, head, ~Mass{0}).total;
+    // The margin covers the rounding of masses, which rise with the logit only to within that.
+    const Mass most = least + (scale_.mass(edge) + scale_.mass(edge) / 1024 + 1) * size;
+    const Mass need = mass_for(share, most);
+    if (need > least) return false;
+    const Level level = team_->select(list(), count, head, need).level;
+    if (level != team_->select(list(), count, head, mass_for(share, least)).level) return false;
+    listed_ = count;
+    narrow(head.from(level));
+    return true;
   }
 
   [[nodiscard]] SAMEDRAW_TEAM Found find(const Ruler& ruler, Mass need, Mass total) const {

@@ -7,23 +7,25 @@
 
 namespace samedraw {
 
-// MurmurHash3_x86_32 of (seed, position, token id). `U` is a uint32 or a vector of them.
+// MurmurHash3_x86_32 of (seed, position, token id). The work on the id alone is kept apart, so that
+// a backend can hold it in a table.
 class Noise {
  public:
   SAMEDRAW_INLINE Noise(std::uint64_t seed, std::uint32_t position, std::uint32_t hash_seed = 0)
-      : state_(hash_seed) {
-    state_ = absorb(state_, static_cast<std::uint32_t>(seed) * kIdFactor);
-    state_ = absorb(state_, static_cast<std::uint32_t>(seed >> 32) * kIdFactor);
-    state_ = absorb(state_, position * kIdFactor);
+      : rotated_(rotate(hash_seed, 13)) {
+    rotated_ = rotate(absorb(token_half(static_cast<std::uint32_t>(seed))), 13);
+    rotated_ = rotate(absorb(token_half(static_cast<std::uint32_t>(seed >> 32))), 13);
+    rotated_ = rotate(absorb(token_half(position)), 13);
   }
 
-  // Hashing starts by multiplying the id by this, so a loop over ids can add instead.
-  static constexpr std::uint32_t kIdFactor = 0xcc9e2d51;
+  SAMEDRAW_INLINE static std::uint32_t token_half(std::uint32_t id) {
+    return rotate(rotate(id * 0xcc9e2d51U, 15) * 0x1b873593U, 13);
+  }
 
-  // The hash of id `scaled_id / kIdFactor` before its last step, which keeps the top 16 bits.
+  // The hash before its last step, which keeps the top 16 bits. `U` is a uint32 or a vector.
   template <class U>
-  [[nodiscard]] SAMEDRAW_INLINE U unfinished(U scaled_id) const {
-    U h = absorb(state_, scaled_id);
+  [[nodiscard]] SAMEDRAW_INLINE U join(U token_half) const {
+    U h = absorb(token_half);
     h = (h ^ (h >> 16) ^ 16U) * 0x85ebca6bU;  // 16 is the length in bytes
     return (h ^ (h >> 13)) * 0xc2b2ae35U;
   }
@@ -31,17 +33,21 @@ class Noise {
   SAMEDRAW_INLINE static std::uint32_t finish(std::uint32_t h) { return h ^ (h >> 16); }
 
   [[nodiscard]] SAMEDRAW_INLINE std::uint32_t hash(int id) const {
-    return finish(unfinished(static_cast<std::uint32_t>(id) * kIdFactor));
+    return finish(join(token_half(static_cast<std::uint32_t>(id))));
   }
 
  private:
-  template <class U>
-  SAMEDRAW_INLINE static U absorb(std::uint32_t state, U scaled_word) {
-    const U h = ((scaled_word << 15 | scaled_word >> 17) * 0x1b873593U) ^ state;
-    return (h << 13 | h >> 19) * 5U + 0xe6546b64U;
+  SAMEDRAW_INLINE static std::uint32_t rotate(std::uint32_t x, int bits) {
+    return x << bits | x >> (32 - bits);
   }
 
-  std::uint32_t state_;
+  // A round rotates the xor of the state and the word. Here each comes rotated already.
+  template <class U>
+  [[nodiscard]] SAMEDRAW_INLINE U absorb(U half) const {
+    return (half ^ rotated_) * 5U + 0xe6546b64U;
+  }
+
+  std::uint32_t rotated_;
 };
 
 SAMEDRAW_INLINE double uniform(std::uint32_t hash) { return (hash + 0.5) * 0x1p-32; }

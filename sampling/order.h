@@ -71,7 +71,9 @@ struct Band {
   SAMEDRAW_INLINE static Band nothing() { return {1, 0}; }
 
   [[nodiscard]] SAMEDRAW_INLINE bool empty() const { return lo > hi; }
-  [[nodiscard]] SAMEDRAW_INLINE bool contains(Key key) const { return lo <= key && key <= hi; }
+  [[nodiscard]] SAMEDRAW_INLINE bool contains(Key key) const {
+    return (static_cast<int>(lo <= key) & static_cast<int>(key <= hi)) != 0;
+  }
   [[nodiscard]] SAMEDRAW_INLINE Band within(Key low, Key high) const {
     return {greater(lo, low), lesser(hi, high)};
   }

@@ -22,45 +22,67 @@ struct Echoes {
   }
 };
 
-// In repetitive text nearly every echo is followed by the same token as the longest one is. That
-// token is handled once, and a branch-free test passes over its other places.
+// In repetitive text most echoes are followed by one of very few tokens. The two with the longest
+// echoes are found by reductions and handled once, and a branch-free test passes over their places.
 template <class Team>
 class EchoScan {
  public:
-  SAMEDRAW_TEAM EchoScan(Team& team, const Echoes& echoes)
-      : team_(team),
-        echoes_(echoes),
-        length_(team.max(echoes.count, -1, [echoes](int i) { return echoes.length(i); })) {
-    if (!found()) return;
-    const int place = team.max(echoes.count, -1, [echoes, length = length_](int i) {
-      return echoes.length(i) == length ? i : -1;
-    });
-    token_ = echoes.next_token(place);
+  SAMEDRAW_TEAM EchoScan(Team& team, const Echoes& echoes) : team_(team), echoes_(echoes) {
+    for (int n = 0; n < kLeaders && echoes_.count > 0; ++n) {
+      const int length =
+          team.max(echoes_.count, -1, [rest = rest()](int i) { return rest.length(i); });
+      if (length < echoes_.shortest) {
+        echoes_.count = 0;
+        return;
+      }
+      const int place = team.max(echoes_.count, -1, [rest = rest(), length](int i) {
+        return rest.length(i) == length ? i : -1;
+      });
+      tokens_[n] = echoes_.next_token(place);
+      lengths_[n] = length;
+    }
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM bool found() const { return length_ >= echoes_.shortest; }
-  // Of the longest echo. The token is -1 for a placeholder.
-  [[nodiscard]] SAMEDRAW_TEAM int token() const { return token_; }
-  [[nodiscard]] SAMEDRAW_TEAM int length() const { return length_; }
+  [[nodiscard]] SAMEDRAW_TEAM bool found() const { return tokens_[0] >= 0; }
+
+  // Calls action(token, length of its longest echo) for the leading tokens.
+  template <class F>
+  SAMEDRAW_TEAM void for_leaders(F action) const {
+    team_.for_each(kLeaders, [&](int n) {
+      if (tokens_[n] >= 0) action(tokens_[n], lengths_[n]);
+    });
+  }
 
   // Calls action(token, length) for each echo that another token follows.
   template <class F>
   SAMEDRAW_TEAM void for_others(F action) const {
     team_.for_each_where(
-        echoes_.count,
-        [echoes = echoes_, token = token_](int i) {
-          const int next = echoes.next_token(i);
-          return static_cast<int>(echoes.length(i) >= echoes.shortest) &
-                 static_cast<int>(next != token) & static_cast<int>(next >= 0);
-        },
+        echoes_.count, [rest = rest()](int i) { return rest.length(i) >= rest.echoes.shortest; },
         [&](int i) { action(echoes_.next_token(i), echoes_.length(i)); });
   }
 
  private:
+  static constexpr int kLeaders = 2;
+
+  struct Rest {
+    Echoes echoes;
+    int first;
+    int second;
+
+    // -1 where a leading token or a placeholder follows.
+    [[nodiscard]] SAMEDRAW_INLINE int length(int i) const {
+      const int next = echoes.next_token(i);
+      return echoes.length(i) | -static_cast<int>(next == first) |
+             -static_cast<int>(next == second) | next >> 31;
+    }
+  };
+
+  [[nodiscard]] SAMEDRAW_TEAM Rest rest() const { return {echoes_, tokens_[0], tokens_[1]}; }
+
   Team& team_;
   Echoes echoes_;
-  int length_;
-  int token_ = -1;
+  std::array<int, kLeaders> tokens_ = {-1, -1};
+  std::array<int, kLeaders> lengths_ = {};
 };
 
 template <class Team>
@@ -75,12 +97,12 @@ SAMEDRAW_TEAM void apply_dry(Team& team, const Slot& slot, const SlotState& stat
   if (!scan.found()) return;
   overlay.allow_changes();
   const auto penalise = [&](int token, int length) {
-    if (token < 0 || sorted_contains(dry.breakers, token)) return;
+    if (sorted_contains(dry.breakers, token)) return;
     const int exponent = lesser(length - dry.allowed_length, dry.max_exponent);
     const float loss = saturate(dry.multiplier * power(dry.base, exponent));
     overlay.change(token, [=](float x) { return x - loss; });
   };
-  team.once([&] { penalise(scan.token(), scan.length()); });
+  scan.for_leaders(penalise);
   // A token's mark ends up as 1 more than its longest echo, and one of its places claims it.
   std::uint32_t* marks = team.scratch().marks;
   scan.for_others([=](int token, int) { Team::store(marks[token], 0); });
@@ -102,9 +124,9 @@ SAMEDRAW_TEAM void ban_ngrams(Team& team, const Slot& slot, const SlotState& sta
   if (!scan.found()) return;
   overlay.allow_bans();
   const auto ban = [&](int token, int /*length*/) {
-    if (token >= 0 && !sorted_contains(ngram.exempt, token)) overlay.ban(token);
+    if (!sorted_contains(ngram.exempt, token)) overlay.ban(token);
   };
-  team.once([&] { ban(scan.token(), 0); });
+  scan.for_leaders(ban);
   scan.for_others(ban);
 }
 

@@ -6,7 +6,6 @@
 // Weights are integers, so the splits decide how long this takes and never what it finds.
 #pragma once
 
-#include "sampling/draw.h"
 #include "sampling/row.h"
 #include "sampling/ruler.h"
 #include "sampling/team.h"
@@ -29,10 +28,9 @@ class Selection {
   // The highest level at which the weight reaches `need`, or the lowest level if none does.
   SAMEDRAW_TEAM Level find() {
     for (int round = 0; lo_ < hi_; ++round) {
-      const Split split = round == 0 ? split_by_tiles() : split_by_sample(round);
-      const auto parts = ruler_.between(split.lo, split.hi);
+      const Split split = round == 0 ? split_by_tiles() : split_by_sample();
       const Mass want = wanted(split.from_top);
-      const int count = split.small ? collect(parts) : kRoom + 1;
+      const int count = split.small ? collect(split) : kRoom + 1;
       Mass weight = 0;
       if (count <= kRoom) {
         const Cut cut = select(team_.scratch().list, count, ruler_, split.from_top, want);
@@ -42,10 +40,10 @@ class Selection {
         }
         weight = cut.total;
       } else {
-        weight = weigh(parts);
+        weight = split.from_top ? weigh_from(split.lo) : total_ - weigh_from(split.hi + 1);
       }
       if (total_ == 0 && weight < want) {
-        total_ = split.lo == lo_ ? weight : weigh(ruler_.between(lo_, hi_));
+        total_ = split.lo == lo_ ? weight : weigh_from(lo_);
         if (total_ < need_) break;
       }
       narrow(split, weight, weight >= want);
@@ -82,15 +80,20 @@ class Selection {
     return from_top ? need_ : total_ - need_ + 1;
   }
 
+  SAMEDRAW_TEAM void take(Mass weight) {
+    taken_ += weight;
+    need_ -= weight;
+  }
+
   SAMEDRAW_TEAM void narrow(const Split& split, Mass weight, bool holds_cut) {
     if (holds_cut) {
-      if (!split.from_top) need_ -= total_ - weight;
+      if (!split.from_top) take(total_ - weight);
       lo_ = split.lo;
       hi_ = split.hi;
       total_ = weight;
     } else if (split.from_top) {
       hi_ = split.lo - 1;
-      need_ -= weight;
+      take(weight);
       total_ -= weight;
     } else {
       lo_ = split.hi + 1;
@@ -113,22 +116,31 @@ class Selection {
     if (!ruler_.by_distance) {
       const Cut cut = team_.select(keys, groups, ruler_, need_);
       if (cut.total >= need_) return split_at(cut.level, true, true);
+      if (total_ != 0 && cut.total < need_ / 16) return split_by_sample();
     }
     // No bound, but with the heaviest tokens set aside a sample describes the rest well.
     const Key lowest = ~team_.max(groups, Key{0}, [=](int group) { return ~keys[group]; });
     return split_at(ruler_.level(lowest), true, true);
   }
 
-  SAMEDRAW_TEAM Split split_by_sample(int round) {
-    if (round > kSampledRounds) return split_at(hi_ - (hi_ - lo_) / 2, true, true);
+  SAMEDRAW_TEAM Split split_by_sample() {
+    if (samples_ >= kSampledRounds) return split_at(hi_ - (hi_ - lo_) / 2, true, true);
     const int stride = (row_.size + kProbes - 1) / kProbes;
-    Key* keys = team_.scratch().spare;
-    const int count = team_.compact(row_.size / stride, keys, [&, noise = Noise(0, round)](int i) {
-      const auto offset = static_cast<int>((std::uint64_t{noise.hash(i)} * stride) >> 32);
-      const Key key = row_.key(i * stride + offset);
-      const Level level = ruler_.level(key);
-      return ruler_.band.contains(key) && lo_ <= level && level <= hi_ ? key : 0;
-    });
+    const int probes = row_.size / stride;
+    // Every other round reuses the probes, since it is usually the last.
+    Key* probed = team_.scratch().spare;
+    if (samples_++ % 2 == 0) {
+      team_.for_each(probes, [=, row = row_, first = samples_ * kProbes](int i) {
+        const std::uint32_t random = static_cast<std::uint32_t>(first + i) * 0x9e3779b1U;
+        probed[i] = row.key(i * stride + static_cast<int>((std::uint64_t{random} * stride) >> 32));
+      });
+    }
+    Key* keys = team_.scratch().list;
+    const int count =
+        team_.compact(probes, keys, [probed, parts = ruler_.between(lo_, hi_)](int i) {
+          const Key key = probed[i];
+          return key & (0 - (Key{parts[0].contains(key)} | Key{parts[1].contains(key)}));
+        });
     if (count * stride <= kRoom / 4) return split_at(lo_, true, true);
 
     // An estimate is the better, the nearer the end that it counts from.
@@ -161,28 +173,27 @@ class Selection {
     return {cut.level ^ ruler.flip, cut.total};
   }
 
-  SAMEDRAW_TEAM int collect(const std::array<Band, 2>& parts) {
+  SAMEDRAW_TEAM int collect(const Split& split) {
     int count = 0;
-    for (const Band& part : parts) {
+    for (const Band& part : ruler_.between(split.lo, split.hi)) {
       if (part.empty() || count > kRoom) continue;
       count += team_.collect(row_, part, team_.scratch().list + count, kRoom - count);
     }
     return count;
   }
 
-  SAMEDRAW_TEAM Mass weigh(const std::array<Band, 2>& parts) {
-    Mass weight = 0;
-    for (const Band& whole : parts) {
-      const Band part = ruler_.by_mass ? whole.at_least(ruler_.scale.floor) : whole;
-      if (part.empty()) continue;
-      if (ruler_.by_mass && !ruler_.scale.infinite()) {
-        weight += team_.sum_terms(row_, part, MassTerm{ruler_.scale})[0];
-      } else {
-        const Mass each = ruler_.by_mass ? ruler_.scale.mass(kInfinity) : 1;
-        weight += each * team_.sum_terms(row_, part, CountTerm{})[0];
-      }
+  // The weight of the interval from `level` up. The tokens above it are weighed again, and taken
+  // off: that makes one band, which most tiles do not reach above.
+  SAMEDRAW_TEAM Mass weigh_from(Level level) {
+    if (level > hi_) return 0;
+    const Band band =
+        ruler_.by_mass ? ruler_.from(level).at_least(ruler_.scale.floor) : ruler_.from(level);
+    if (band.empty()) return 0;
+    if (ruler_.by_mass && !ruler_.scale.infinite()) {
+      return team_.sum_terms(row_, band, MassTerm{ruler_.scale})[0] - taken_;
     }
-    return weight;
+    const Mass each = ruler_.by_mass ? ruler_.scale.mass(kInfinity) : 1;
+    return each * team_.sum_terms(row_, band, CountTerm{})[0] - taken_;
   }
 
   Team& team_;
@@ -193,6 +204,8 @@ class Selection {
   Level hi_;
   Mass need_;
   Mass total_;
+  Mass taken_ = 0;  // the weight above hi_
+  int samples_ = 0;
   int listed_ = -1;
 };
 

@@ -110,13 +110,15 @@ struct SerialTeam {
     return best;
   }
 
-  // Writes each key(i) that is not 0 to `keys`, in any order, and returns how many.
+  // Writes each key(i) that is not 0 to `keys`, in any order, and returns how many. There is room
+  // for n.
   template <class F>
   static int compact(int n, Key* keys, F key) {
     int count = 0;
     for (int i = 0; i < n; ++i) {
       const Key found = key(i);
-      if (found != 0) keys[count++] = found;
+      keys[count] = found;
+      count += static_cast<int>(found != 0);
     }
     return count;
   }

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <mutex>
 #include <new>
 
 #include "sampling/cpu/kernels.h"
+#include "sampling/draw.h"
 #include "sampling/float_mode.h"
 #include "sampling/row.h"
 
@@ -29,7 +31,7 @@ std::size_t lay_out(const Needs& needs, std::byte* base, Worker& worker) {
   take(worker.raw_tile_max, tiles);
   take(scratch.list, kCpuListSize);
   take(scratch.spare, kCpuListSize);
-  take(worker.levels, std::size_t{2} * kCpuListSize);
+  take(worker.levels, kCpuListSize);
   if (needs.edits) {
     take(scratch.tile_max, tiles);
     take(scratch.stale, tiles);
@@ -51,6 +53,22 @@ std::byte* scratch_memory(std::size_t bytes) {
   void* start = memory.data();
   std::size_t room = memory.size();
   return static_cast<std::byte*>(std::align(kCacheLine, bytes, start, room));
+}
+
+using TokenHalves = std::shared_ptr<const std::vector<std::uint32_t>>;
+
+// One table serves the process.
+TokenHalves token_halves_for(int vocab_size) {
+  static std::mutex mutex;
+  static TokenHalves longest;
+  const std::scoped_lock lock(mutex);
+  const int size = tiles_for(vocab_size) * kTileSize;
+  if (!longest || std::ssize(*longest) < size) {
+    std::vector<std::uint32_t> halves(size);
+    for (int id = 0; id < size; ++id) halves[id] = Noise::token_half(id);
+    longest = std::make_shared<const std::vector<std::uint32_t>>(std::move(halves));
+  }
+  return longest;
 }
 
 void share_row(const void* pool, int n, void (*work)(void*, int), void* task) {
@@ -94,7 +112,10 @@ class CpuBackend final : public Backend {
   }
 
   void reserve(const Needs& needs) override {
-    needs_.vocab_size = std::max(needs_.vocab_size, needs.vocab_size);
+    if (needs.vocab_size > needs_.vocab_size) {
+      token_halves_ = token_halves_for(needs.vocab_size);
+      needs_.vocab_size = needs.vocab_size;
+    }
     needs_.edits |= needs.edits;
     needs_.long_lists |= needs.long_lists;
   }
@@ -136,6 +157,7 @@ class CpuBackend final : public Backend {
       Worker worker{};
       lay_out(needs_, memory + bytes * thread, worker);
       worker.idle_threads = entries == 1 ? threads : 1;
+      worker.token_halves = token_halves_->data();
       worker.share = share_row;
       worker.pool = &threads_;
       for (int index = claim(); index < entries;) {
@@ -153,6 +175,7 @@ class CpuBackend final : public Backend {
 
   ThreadPool threads_;
   Needs needs_;
+  TokenHalves token_halves_;
 };
 
 }  // namespace

@@ -22,7 +22,8 @@ struct WeightedLevel {
 struct Worker {
   Scratch scratch;
   float* raw_tile_max;
-  WeightedLevel* levels;  // 2 * kCpuListSize
+  WeightedLevel* levels;              // kCpuListSize
+  const std::uint32_t* token_halves;  // `Noise::token_half` of each id, up to a whole tile
   // The logits that the thread will sample next, or null.
   const void* next_row;
   // Above 1 when other threads are idle: share(pool, n, work, task) runs work(task, i) for i < n.

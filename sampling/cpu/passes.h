@@ -5,6 +5,9 @@
 #include "sampling/draw.h"
 #include "sampling/team.h"
 
+// One function with no calls in its loop, so that its constants and sums stay in registers.
+#define SAMEDRAW_PASS __attribute__((flatten, noinline))
+
 namespace samedraw::SAMEDRAW_ISA {
 
 // A pass that computes leaves memory idle, so it fetches the row that this thread samples next.
@@ -25,137 +28,230 @@ SAMEDRAW_INLINE Words truncated(Floats v) {
   return bits_as<Words>(__builtin_convertvector(v, Ints));
 }
 
-// Terms that are not small are split in two at bit 20, which floats can do exactly.
-template <bool kSmall, class Term, class T>
-SAMEDRAW_INLINE void sum_tile(const T* values, float least, const Term& term,
-                              std::array<WideSum, Term::size>& sums) {
-  std::array<Words, Term::size> low{};
-  std::array<Words, Term::size> high{};
-#pragma GCC unroll 4
-  for (int i = 0; i < kTileSize; i += kLanes) {
-    const Floats x = load(values + i);
-    const auto terms = term(x);
-    for (int n = 0; n < Term::size; ++n) {
-      Floats value = where(x >= least, terms[n]);
-      if constexpr (!kSmall) {
-        const Words upper = truncated(value * 0x1p-20F);
-        high[n] += upper;
-        value = fma(__builtin_convertvector(bits_as<Ints>(upper), Floats), splat(-0x1p20F), value);
-      }
-      low[n] += truncated(value);
+// Sums a term over tiles. Where the term is 0 at the lowest logit that counts, `kClamp` raises the
+// other logits to that one, which is cheaper than masking them.
+template <class Term, bool kClamp>
+class TermSum {
+ public:
+  explicit TermSum(const Term& term) : term_(term) {}
+
+  // For terms below 2^30, four of which fit 32 bits.
+  template <class T>
+  SAMEDRAW_INLINE void add_small(const T* values, float least) {
+#pragma GCC unroll 2
+    for (int i = 0; i < kTileSize; i += 4 * kLanes) {
+      std::array<Words, Term::size> sums{};
+      const auto add = [&](int n, Floats value) { sums[n] += truncated(value); };
+      for_terms(values + i, least, add);
+      for_terms(values + i + 2 * kLanes, least, add);
+      for (int n = 0; n < Term::size; ++n) low_[n].add(sums[n]);
     }
   }
-  for (int n = 0; n < Term::size; ++n) {
-    sums[n].add(low[n]);
-    if constexpr (!kSmall) sums[n].add(high[n], 20);
+
+  // Splits each term at bit 20, which floats can do exactly.
+  template <class T>
+  SAMEDRAW_INLINE void add_large(const T* values, float least) {
+    std::array<Words, Term::size> low{};
+    std::array<Words, Term::size> high{};
+#pragma GCC unroll 2
+    for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+      for_terms(values + i, least, [&](int n, Floats value) {
+        const Words upper = truncated(value * 0x1p-20F);
+        high[n] += upper;
+        low[n] += truncated(
+            fma(__builtin_convertvector(bits_as<Ints>(upper), Floats), splat(-0x1p20F), value));
+      });
+    }
+    for (int n = 0; n < Term::size; ++n) {
+      low_[n].add(low[n]);
+      high_[n].add(high[n]);
+    }
   }
+
+  [[nodiscard]] Sums<Term> totals() const {
+    Sums<Term> totals{};
+    for (int n = 0; n < Term::size; ++n) totals[n] = low_[n].total() + (high_[n].total() << 20);
+    return totals;
+  }
+
+ private:
+  // For two vectors of values.
+  template <class T, class F>
+  SAMEDRAW_INLINE void for_terms(const T* values, float least, F add) const {
+#pragma GCC unroll 2
+    for (const Floats x : load_unordered(values)) {
+      const auto terms = term_(kClamp ? lane_max(x, splat(least)) : x);
+      for (int n = 0; n < Term::size; ++n) add(n, kClamp ? terms[n] : where(x >= least, terms[n]));
+    }
+  }
+
+  Term term_;
+  std::array<WideSum, Term::size> low_{};
+  std::array<WideSum, Term::size> high_{};
+};
+
+template <bool kClamp, class Term>
+SAMEDRAW_PASS Sums<Term> sum_tiles(const Row row, TileRange range, const Band band, const Term term,
+                                   const Lookahead ahead) {
+  TermSum<Term, kClamp> sum(term);
+  const float lo = value_of(band.lo);
+  const float hi = value_of(band.hi);
+  for_tiles_in<false>(row, range, band,
+                      [&](int tile, const auto* values, float least, float /*most*/) {
+                        ahead.fetch(tile);
+                        if (term.small(lesser(row.tile_max[tile], hi), 30)) {
+                          sum.add_small(values, kClamp ? lo : least);
+                        } else {
+                          sum.add_large(values, kClamp ? lo : least);
+                        }
+                      });
+  return sum.totals();
+}
+
+SAMEDRAW_PASS inline Sums<CountTerm> sum_pass(const Row row, TileRange range, const Band band,
+                                              CountTerm /*term*/, const Lookahead& /*ahead*/) {
+  Ints counts{};
+  for_tiles_in<false>(row, range, band,
+                      [&](int /*tile*/, const auto* values, float least, float /*most*/) {
+#pragma GCC unroll 8
+                        for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+                          const auto x = load_unordered(values + i);
+                          counts -= (x[0] >= least) + (x[1] >= least);
+                        }
+                      });
+  return {static_cast<std::uint64_t>(reduce(counts, [](auto a, auto b) { return a + b; }))};
 }
 
 template <class Term>
-Sums<Term> sum_pass(const Row& row, TileRange range, const Band& band, const Term term,
-                    const Lookahead ahead) {
-  std::array<WideSum, Term::size> sums{};
-  const float hi = value_of(band.hi);
-  for_tiles_in(row, range, band, [&](int tile, const auto* values, float least) {
-    ahead.fetch(tile);
-    if (term.small(lesser(row.tile_max[tile], hi))) {
-      sum_tile<true>(values, least, term, sums);
-    } else {
-      sum_tile<false>(values, least, term, sums);
-    }
-  });
-  Sums<Term> totals{};
-  for (int n = 0; n < Term::size; ++n) totals[n] = sums[n].total();
-  return totals;
+Sums<Term> sum_pass(const Row& row, TileRange range, const Band& band, const Term& term,
+                    const Lookahead& ahead) {
+  if constexpr (std::is_same_v<Term, MassTerm> || std::is_same_v<Term, DepthTerm>) {
+    bool vanishes = true;
+    for (const float value : term(value_of(band.lo))) vanishes = vanishes && value < 1;
+    if (vanishes) return sum_tiles<true>(row, range, band, term, ahead);
+  }
+  return sum_tiles<false>(row, range, band, term, ahead);
 }
 
-inline Extent extent_pass(const Row& row, TileRange range, const Band& band) {
+SAMEDRAW_PASS inline Extent extent_pass(const Row row, TileRange range, const Band band) {
   Floats low = splat(kInfinity);
   Floats high = splat(-kInfinity);
-  for_tiles_in(row, range, band, [&](int /*tile*/, const auto* values, float least) {
-    Floats tile_low = splat(kInfinity);
-    Floats tile_high = splat(-kInfinity);
-    for (int i = 0; i < kTileSize; i += kLanes) {
-      const Floats x = load(values + i);
-      tile_low = lane_min(x >= least ? x : splat(kInfinity), tile_low);
-      tile_high = lane_max(x, tile_high);
-    }
-    low = lane_min(tile_low, low);
-    high = lane_max(tile_high >= least ? tile_high : high, high);
-  });
+  for_tiles_in<false>(
+      row, range, band, [&](int /*tile*/, const auto* values, float least, float /*most*/) {
+        Floats tile_low = splat(kInfinity);
+        Floats tile_high = splat(-kInfinity);
+        for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+          for (const Floats x : load_unordered(values + i)) {
+            // All ones is a NaN, which a minimum passes over.
+            tile_low = lane_min(bits_as<Floats>(bits_as<Ints>(x) | (x < least)), tile_low);
+            tile_high = lane_max(x, tile_high);
+          }
+        }
+        low = lane_min(tile_low, low);
+        high = lane_max(tile_high >= least ? tile_high : high, high);
+      });
   return {lowest(low) + 0.0F, highest(high) + 0.0F};
 }
 
-SAMEDRAW_INLINE float widen(float x) { return x; }
-
-inline int collect_pass(const Row& row, const Band& band, Key* keys, int room) {
+SAMEDRAW_PASS inline int collect_pass(const Row row, const Band band, Key* keys, int room) {
   int count = 0;
-  for (int group = 0; group < row.tiles() && count <= room; group += kTileGroup) {
-    const TileRange range{group, lesser(group + kTileGroup, row.tiles())};
-    for_tiles_in(row, range, band, [&](int tile, const auto* values, float least) {
-      for (int half = 0; half < kTileSize; half += 64) {
-        const std::uint64_t bits = test_64(values + half, [=](Floats x) { return x >= least; });
-        Key* next = keys + lesser(count, room);
-        count += __builtin_popcountll(bits);
+  for_tiles_in<true>(
+      row, {0, row.tiles()}, band, [&](int tile, const auto* values, float least, float most) {
         if (count > room) return;
-        for_each_bit(bits, half,
-                     [&](int i) { *next++ = make_key(widen(values[i]), tile * kTileSize + i); });
-      }
-    });
-  }
+        const auto inside = [=](Floats x) { return (x >= least) & (x <= most); };
+        std::uint64_t low = test_64(values, inside);
+        std::uint64_t high = test_64(values + 64, inside);
+        Key* next = keys + count;
+        count += __builtin_popcountll(low) + __builtin_popcountll(high);
+        if (count > room) return;
+        // One loop over both halves, so that a tile costs one mispredicted branch.
+        for (; next < keys + count; ++next) {
+          const auto in_high = static_cast<std::uint64_t>(low == 0);
+          const auto i =
+              static_cast<int>(__builtin_ctzll(low | (high & (0 - in_high))) + 64 * in_high);
+          high &= high - in_high;
+          low &= low - 1;
+          *next = make_key(widen(values[i]), tile * kTileSize + i);
+        }
+      });
   return count;
 }
 
-// Hashes a tile in vectors, and reads a logit only where the hash is low enough to win.
-SAMEDRAW_INLINE Key draw_tile(const Row& row, int tile, const Band& band, const Draw& draw,
-                              Key best) {
-  const std::uint64_t limit = draw.hash_limit(row.tile_max[tile], best);
-  if (limit == 0) return best;
-  // Finishing a hash changes only its low 16 bits.
-  const auto highest_hash = static_cast<std::uint32_t>(limit - 1) | 0xffffU;
-  alignas(Words) std::array<std::uint32_t, kTileSize> hashes;
-  Words scaled_ids =
-      (lane_numbers() + static_cast<std::uint32_t>(tile * kTileSize)) * Noise::kIdFactor;
-  Words least = ~Words{};
-#pragma GCC unroll 8
-  for (int i = 0; i < kTileSize; i += kLanes, scaled_ids += kLanes * Noise::kIdFactor) {
-    const Words hash = draw.noise.unfinished(scaled_ids);
-    store(hashes.data() + i, hash);
-    least = lane_min(hash, least);
-  }
-  if (bitmask(least <= highest_hash) == 0) return best;
-  for (int half = 0; half < kTileSize; half += 64) {
-    std::uint64_t bits = 0;
-    for (int i = 0; i < 64; i += kLanes) {
-      bits |= bitmask(load_as<Words>(hashes.data() + half + i) <= highest_hash) << i;
-    }
-    for_each_bit(bits, half, [&](int i) {
-      const int id = tile * kTileSize + i;
-      if (id >= row.size) return;
-      const float x = row.at(id);
-      if (band.contains(make_key(x, id)))
-        best = draw.challenge(best, x, id, Noise::finish(hashes[i]));
-    });
-  }
-  return best;
-}
+// The draw over a row. It hashes a tile in vectors, and reads a logit only where the hash is low
+// enough to win.
+class DrawPass {
+ public:
+  DrawPass(const Row& row, const Band& band, const Draw& draw, const std::uint32_t* token_halves)
+      : row_(row), band_(band), draw_(draw), token_halves_(token_halves) {}
 
-inline Key draw_pass(const Row& row, TileRange range, const Band& band, const Draw draw, Key best,
-                     const Lookahead ahead) {
-  // The likeliest tiles go first, since a high score early rules more tokens out.
-  const float lo = value_of(band.lo);
-  const float likely = greater(lo, round_up(draw.scale.top - 3.0 * draw.scale.temperature));
-  for_tiles_reaching(row, range, likely, [&](int tile) {
-    ahead.fetch(tile);
-    best = draw_tile(row, tile, band, draw, best);
-  });
-  if (likely == lo) return best;
-  for_tiles_reaching(row, range, lo, [&](int tile) {
-    if (row.tile_max[tile] >= likely) return;
-    ahead.fetch(tile);
-    best = draw_tile(row, tile, band, draw, best);
-  });
-  return best;
-}
+  [[nodiscard]] Key run(TileRange range, Key best, const Lookahead ahead) const {
+    // The likeliest tiles go first, since a high score early rules more tokens out.
+    const float lo = value_of(band_.lo);
+    const float likely = greater(lo, round_up(draw_.scale.top - 3.0 * draw_.scale.temperature));
+    for (int group = range.begin; group < range.end; group += kTileGroup) {
+      best = run_group(group, tiles_reaching(row_, range, group, likely), best, ahead);
+    }
+    for (int group = range.begin; group < range.end && likely > lo; group += kTileGroup) {
+      const std::uint64_t rest =
+          tiles_reaching(row_, range, group, lo) & ~tiles_reaching(row_, range, group, likely);
+      best = run_group(group, rest, best, ahead);
+    }
+    return best;
+  }
+
+ private:
+  [[nodiscard]] SAMEDRAW_INLINE static Words hashes(const Noise& noise,
+                                                    const std::uint32_t* token_halves) {
+    return noise.join(load_as<Words>(token_halves));
+  }
+
+  // First every tile's least hash, in a loop with no branch on the data; then the few that matter.
+  [[nodiscard]] __attribute__((noinline)) Key run_group(int group, std::uint64_t tiles, Key best,
+                                                        const Lookahead ahead) const {
+    const Draw draw = draw_;
+    std::array<std::uint32_t, kTileGroup> least_hashes;
+    std::uint64_t hopeful = 0;
+    for_each_bit(tiles, 0, [&](int i) {
+      ahead.fetch(group + i);
+      const std::uint64_t limit = draw.hash_limit(row_.tile_max[group + i], best);
+      if (limit == 0) return;
+      const std::uint32_t* halves = token_halves_ + std::int64_t{group + i} * kTileSize;
+      Words least = ~Words{};
+#pragma GCC unroll 16
+      for (int j = 0; j < kTileSize; j += kLanes)
+        least = lane_min(hashes(draw.noise, halves + j), least);
+      // Finishing a hash changes only its low 16 bits.
+      least_hashes[i] = reduce(least, [](auto a, auto b) { return lane_min(a, b); }) & 0xffff0000U;
+      hopeful |= static_cast<std::uint64_t>(least_hashes[i] < limit) << i;
+    });
+    for_each_bit(hopeful, 0, [&](int i) {
+      const std::uint64_t limit = draw.hash_limit(row_.tile_max[group + i], best);
+      if (least_hashes[i] < limit)
+        best = run_tile(group + i, static_cast<std::uint32_t>(limit - 1) | 0xffffU, best);
+    });
+    return best;
+  }
+
+  [[nodiscard]] Key run_tile(int tile, std::uint32_t highest_hash, Key best) const {
+    for (int begin = tile * kTileSize; begin < (tile + 1) * kTileSize; begin += 64) {
+      std::uint64_t bits = 0;
+      for (int i = 0; i < 64; i += kLanes) {
+        bits |= bitmask(hashes(draw_.noise, token_halves_ + begin + i) <= highest_hash) << i;
+      }
+      for_each_bit(bits, begin, [&](int id) {
+        if (id >= row_.size) return;
+        const float x = row_.at(id);
+        if (!band_.contains(make_key(x, id))) return;
+        best = draw_.challenge(best, x, id, Noise::finish(draw_.noise.join(token_halves_[id])));
+      });
+    }
+    return best;
+  }
+
+  const Row& row_;
+  Band band_;
+  Draw draw_;
+  const std::uint32_t* token_halves_;
+};
 
 }  // namespace samedraw::SAMEDRAW_ISA

@@ -59,10 +59,16 @@ SAMEDRAW_INLINE Words lane_numbers() {
 // These return `b` where `a` is NaN.
 template <class V>
 SAMEDRAW_INLINE V lane_max(V a, V b) {
+#if defined(SAMEDRAW_AVX2)  // GCC would compare and blend
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 template <class V>
 SAMEDRAW_INLINE V lane_min(V a, V b) {
+#if defined(SAMEDRAW_AVX2)
+  if constexpr (std::is_same_v<V, Floats>) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 
@@ -126,6 +132,18 @@ SAMEDRAW_INLINE Floats load(const Float16* from) {
 #endif
 }
 
+// Twice as many values, in any order.
+template <class T>
+SAMEDRAW_INLINE std::array<Floats, 2> load_unordered(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto pairs = load_as<Words>(from);
+    return {bits_as<Floats>(pairs << 16), bits_as<Floats>(pairs & 0xffff0000U)};
+  } else {
+    return {load(from), load(from + kLanes)};
+  }
+}
+
+SAMEDRAW_INLINE float widen(float x) { return x; }
 SAMEDRAW_INLINE float widen(BFloat16 x) { return from_bfloat16(static_cast<std::uint16_t>(x)); }
 SAMEDRAW_INLINE float widen(Float16 x) { return from_float16(static_cast<std::uint16_t>(x)); }
 
@@ -174,20 +192,21 @@ SAMEDRAW_INLINE std::uint16_t lowest(Halves v) {
 // An exact sum of 32-bit lanes, in 64-bit ones.
 class WideSum {
  public:
-  SAMEDRAW_INLINE void add(Words v, int shift = 0) {
-    const auto pairs = bits_as<Longs>(v);
-    sum_ += ((pairs >> 32) + (pairs & 0xffffffffU)) << shift;
+  SAMEDRAW_INLINE void add(Words v) {
+    pairs_ += bits_as<Longs>(v);
+    odd_ += bits_as<Longs>(v) >> 32;
   }
 
   [[nodiscard]] SAMEDRAW_INLINE std::uint64_t total() const {
     std::uint64_t total = 0;
-    for (int i = 0; i < kLanes / 2; ++i) total += sum_[i];
+    for (int i = 0; i < kLanes / 2; ++i) total += pairs_[i] - (odd_[i] << 32) + odd_[i];
     return total;
   }
 
  private:
   using Longs = std::uint64_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
-  Longs sum_{};
+  Longs pairs_{};  // even + odd * 2^32, modulo 2^64
+  Longs odd_{};
 };
 
 }  // namespace samedraw::SAMEDRAW_ISA

@@ -1,8 +1,8 @@
 // The CPU's Team: one thread with vectors, which borrows idle threads for passes over a long row.
 #pragma once
 
+#include "sampling/cpu/list_select.h"
 #include "sampling/cpu/passes.h"
-#include "sampling/ruler.h"
 
 namespace samedraw::SAMEDRAW_ISA {
 
@@ -13,6 +13,21 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   explicit CpuTeam(const Worker& worker) : worker_(worker) {}
 
   [[nodiscard]] const Scratch& scratch() const { return worker_.scratch; }
+
+  template <class Test, class F>
+  static void for_each_where(int n, Test test, F action) {
+    int begin = 0;
+    for (; begin + 64 <= n; begin += 64) {
+      alignas(Ints) std::array<std::int32_t, 64> holds;
+      for (int i = 0; i < 64; ++i) holds[i] = -static_cast<std::int32_t>(test(begin + i));
+      std::uint64_t bits = 0;
+      for (int i = 0; i < 64; i += kLanes) bits |= bitmask(load_as<Ints>(holds.data() + i)) << i;
+      for_each_bit(bits, begin, action);
+    }
+    for (; begin < n; ++begin) {
+      if (test(begin)) action(begin);
+    }
+  }
 
   Summary summarize(const Row& row, std::int64_t /*index*/) {
     ahead_ = {static_cast<const char*>(worker_.next_row), kTileSize * size_of(row.dtype)};
@@ -56,60 +71,14 @@ class CpuTeam : public SerialTeam<CpuTeam> {
 
   Key draw(const Row& row, const Band& band, const Draw& draw, Key best) {
     const Lookahead ahead = take_lookahead();
+    const DrawPass pass(row, band, draw, worker_.token_halves);
     return in_parts(
-        row, parts_for(row, band),
-        [&](TileRange range) { return draw_pass(row, range, band, draw, best, ahead); },
+        row, parts_for(row, band), [&](TileRange range) { return pass.run(range, best, ahead); },
         [](Key a, Key b) { return greater(a, b); });
   }
 
-  // Quickselect by weight. Its partition has no branch on the data.
-  [[nodiscard]] Cut select(const Key* keys, int n, const Ruler ruler, Mass need) const {
-    WeightedLevel* items = worker_.levels;
-    WeightedLevel* others = items + kListSize;
-    Mass total = 0;
-    int count = 0;
-    for (int i = 0; i < n; ++i) {
-      const Mass weight = ruler.weight(keys[i]);
-      items[count] = {ruler.level(keys[i]), weight};
-      count += static_cast<int>(weight != 0);
-      total += weight;
-    }
-    if (total < need) return {0, total};
-    for (std::uint32_t random = 1;;) {
-      const auto pick = [&] {
-        random = random * 1664525U + 1013904223U;
-        return items[(std::uint64_t{random} * count) >> 32].level;
-      };
-      const Level a = pick();
-      const Level b = pick();
-      const Level pivot = greater(lesser(a, b), lesser(greater(a, b), pick()));
-      int above = 0;
-      int below = 0;
-      Mass weight_above = 0;
-      Mass weight_reached = 0;
-      for (int i = 0; i < count; ++i) {
-        const WeightedLevel item = items[i];
-        const auto is_above = static_cast<Mass>(item.level > pivot);
-        const auto is_below = static_cast<Mass>(item.level < pivot);
-        items[above] = item;
-        others[below] = item;
-        above += static_cast<int>(is_above);
-        below += static_cast<int>(is_below);
-        weight_above += item.weight & (0 - is_above);
-        weight_reached += item.weight & (is_below - 1);
-      }
-      if (weight_above >= need) {
-        count = above;
-      } else if (weight_reached >= need) {
-        return {pivot, total};
-      } else {
-        need -= weight_reached;
-        count = below;
-        WeightedLevel* const used = items;
-        items = others;
-        others = used;
-      }
-    }
+  [[nodiscard]] Cut select(const Key* keys, int n, const Ruler& ruler, Mass need) const {
+    return select_in_list(keys, n, ruler, need, worker_.levels);
   }
 
   static void sort(Key* keys, int n) { sort_keys(keys, n); }

@@ -53,7 +53,7 @@ SAMEDRAW_INLINE bool is_plain(const Row& row, int tile) {
 }
 
 // Writes `row.at` of a tile, except that NaN and -0 may stay. Past the row's end it is -inf.
-inline void open_tile(const Row& row, int tile, TileBuffer& buffer) {
+__attribute__((noinline)) inline void open_tile(const Row& row, int tile, TileBuffer& buffer) {
   const int begin = tile * kTileSize;
   float* out = buffer.data();
   if (begin + kTileSize > row.size) {
@@ -161,18 +161,23 @@ inline float edited_max(const Row& row, int tile) {
   return max_as_floats(buffer.data(), nans);
 }
 
-// Calls f(tile) for each tile whose maximum is at least `x`.
+// A bit for each of the kTileGroup tiles from `group` whose maximum is at least `x`.
+SAMEDRAW_INLINE std::uint64_t tiles_reaching(const Row& row, TileRange range, int group, float x) {
+  const int excess = greater(group + kTileGroup - range.end, 0);
+  return test_64(row.tile_max + group, [=](Floats v) { return v >= x; }) &
+         ~std::uint64_t{0} >> excess;
+}
+
 template <class F>
 SAMEDRAW_INLINE void for_tiles_reaching(const Row& row, TileRange range, float x, F f) {
   for (int group = range.begin; group < range.end; group += kTileGroup) {
-    const std::uint64_t bits = test_64(row.tile_max + group, [=](Floats v) { return v >= x; });
-    const int excess = greater(group + kTileGroup - range.end, 0);
-    for_each_bit(bits & ~std::uint64_t{0} >> excess, group, f);
+    for_each_bit(tiles_reaching(row, range, group, x), group, f);
   }
 }
 
 // Like `open_tile`, with -inf for the tokens above `band` and for its lowest logit's excess ties.
-inline void open_band(const Row& row, int tile, const Band& band, TileBuffer& buffer) {
+__attribute__((noinline)) inline void open_band(const Row& row, int tile, const Band& band,
+                                                TileBuffer& buffer) {
   open_tile(row, tile, buffer);
   const float lo = value_of(band.lo);
   const float hi = value_of(band.hi);
@@ -185,32 +190,32 @@ inline void open_band(const Row& row, int tile, const Band& band, TileBuffer& bu
   }
 }
 
-// Calls f(tile, values, least) for the tiles that may hold tokens of `band`. Those tokens are
-// exactly the ones with values[i] >= least.
-template <class F>
+// Calls f(tile, values, least, most) for the tiles that may hold tokens of `band`. Those are
+// exactly the ones with least <= values[i] <= most. Unless `kTestsMost`, the first test is enough.
+template <bool kTestsMost, class F>
 SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& band, F f) {
   const float lo = value_of(band.lo);
   const float hi = value_of(band.hi);
-  const float above_lo = from_ordinal(ordinal(lo) + 1);
-  const auto last_tie = static_cast<std::uint32_t>(id_of(band.lo));
-  const auto first_tie = static_cast<std::uint32_t>(id_of(band.hi));
+  // A bound for each side of the tile in which the band's ties start or end.
+  const std::array<float, 2> leasts = {lo, from_ordinal(ordinal(lo) + 1)};
+  const std::array<float, 2> mosts = {hi, from_ordinal(ordinal(hi) - 1)};
+  const auto last_ties = static_cast<int>(static_cast<std::uint32_t>(id_of(band.lo)) / kTileSize);
+  const auto first_ties = static_cast<int>(static_cast<std::uint32_t>(id_of(band.hi)) / kTileSize);
   alignas(Floats) TileBuffer buffer;
   with_values(row, [&](const auto* values) {
     for_tiles_reaching(row, range, lo, [&](int tile) {
-      const auto begin = static_cast<std::uint32_t>(tile * kTileSize);
       const float top = row.tile_max[tile];
-      const float least = begin > last_tie ? above_lo : lo;
+      const float least = leasts[tile > last_ties];
+      const float most = mosts[tile < first_ties];
       if (!(top >= least)) return;
-      const bool cut =
-          top > hi || (top == hi && begin < first_tie) || last_tie / kTileSize == begin / kTileSize;
-      if (cut) {
+      if (tile == last_ties || (tile == first_ties && top >= hi) || (!kTestsMost && top > most)) {
         open_band(row, tile, band, buffer);
       } else if (is_plain(row, tile)) {
-        return f(tile, values + begin, least);
+        return f(tile, values + std::int64_t{tile} * kTileSize, least, most);
       } else {
         open_tile(row, tile, buffer);
       }
-      f(tile, static_cast<const float*>(buffer.data()), least);
+      f(tile, static_cast<const float*>(buffer.data()), least, most);
     });
   });
 }

@@ -1,0 +1,117 @@
+// Finds a cut in a list of keys: histograms while the list is long, then quickselect.
+#pragma once
+
+#include "sampling/cpu/kernels.h"
+#include "sampling/cpu/simd.h"
+#include "sampling/ruler.h"
+
+namespace samedraw::SAMEDRAW_ISA {
+
+// The keys that may hold the cut, and how much of their weight is still to be taken.
+struct Candidates {
+  WeightedLevel* items;
+  int count;
+  Mass need;
+};
+
+// Writes the level and weight of each key in the ruler's band, and returns how many there are.
+inline int weigh_keys(const Key* keys, int n, const Ruler ruler, WeightedLevel* items) {
+  const bool in_vectors = ruler.by_mass && !ruler.scale.infinite();
+  const Band band = ruler.by_mass ? ruler.band.at_least(ruler.scale.floor) : ruler.band;
+  constexpr int kBlock = 64;
+  alignas(Floats) std::array<float, kBlock> weights;
+  weights.fill(ruler.by_mass ? kTopMass : 1);
+  int count = 0;
+  for (int begin = 0; begin < n; begin += kBlock) {
+    const int size = lesser(n - begin, kBlock);
+    if (in_vectors) {
+      for (int i = 0; i < size; ++i) weights[i] = value_of(keys[begin + i]);
+      for (int i = 0; i < size; i += kLanes) {
+        const Floats x =
+            lane_min(lane_max(load(&weights[i]), splat(ruler.scale.floor)), splat(ruler.scale.top));
+        store(&weights[i], ruler.scale.weight(ruler.scale.gap(x)));
+      }
+    }
+    for (int i = 0; i < size; ++i) {
+      const Key key = keys[begin + i];
+      items[count] = {ruler.level(key), truncate_term(weights[i])};
+      count += static_cast<int>(key >= band.lo) & static_cast<int>(key <= band.hi);
+    }
+  }
+  return count;
+}
+
+// Keeps the candidates in the cut's bin. Returns false if they all have one level.
+inline bool narrow_by_histogram(Candidates& left) {
+  constexpr int kBinBits = 8;
+  WeightedLevel* const items = left.items;
+  const int count = left.count;
+  Level lowest = items[0].level;
+  Level highest = lowest;
+  for (int i = 1; i < count; ++i) {
+    lowest = lesser(lowest, items[i].level);
+    highest = greater(highest, items[i].level);
+  }
+  if (lowest == highest) return false;
+  const int shift = greater(64 - __builtin_clzll(highest - lowest) - kBinBits, 0);
+  std::array<Mass, 1 << kBinBits> bins{};
+  for (int i = 0; i < count; ++i) bins[(highest - items[i].level) >> shift] += items[i].weight;
+  std::uint64_t bin = 0;
+  for (; bins[bin] < left.need; ++bin) left.need -= bins[bin];
+  int kept = 0;
+  for (int i = 0; i < count; ++i) {
+    const WeightedLevel item = items[i];
+    items[kept] = item;
+    kept += static_cast<int>((highest - item.level) >> shift == bin);
+  }
+  left.count = kept;
+  return true;
+}
+
+// Its partition has no branch on the data. `others` has room for the candidates.
+inline Level quickselect(Candidates left, WeightedLevel* others) {
+  for (std::uint32_t random = 1;;) {
+    random = random * 1664525U + 1013904223U;
+    const Level pivot = left.items[(std::uint64_t{random} * left.count) >> 32].level;
+    int above = 0;
+    int below = 0;
+    Mass weight_above = 0;
+    Mass weight_reached = 0;
+    for (int i = 0; i < left.count; ++i) {
+      const WeightedLevel item = left.items[i];
+      const auto is_above = static_cast<Mass>(item.level > pivot);
+      const auto is_below = static_cast<Mass>(item.level < pivot);
+      left.items[above] = item;
+      others[below] = item;
+      above += static_cast<int>(is_above);
+      below += static_cast<int>(is_below);
+      weight_above += item.weight & (0 - is_above);
+      weight_reached += item.weight & (is_below - 1);
+    }
+    if (weight_above >= left.need) {
+      left.count = above;
+    } else if (weight_reached >= left.need) {
+      return pivot;
+    } else {
+      WeightedLevel* const used = left.items;
+      left = {others, below, left.need - weight_reached};
+      others = used;
+    }
+  }
+}
+
+// `items` has room for kCpuListSize.
+inline Cut select_in_list(const Key* keys, int n, const Ruler& ruler, Mass need,
+                          WeightedLevel* items) {
+  Candidates left{items, weigh_keys(keys, n, ruler, items), need};
+  Mass total = 0;
+  for (int i = 0; i < left.count; ++i) total += items[i].weight;
+  if (total < need) return {0, total};
+  constexpr int kFew = 32;
+  while (left.count > kFew) {
+    if (!narrow_by_histogram(left)) return {items[0].level, total};
+  }
+  return {quickselect(left, items + kFew), total};
+}
+
+}  // namespace samedraw::SAMEDRAW_ISA
