@@ -3,6 +3,7 @@
 
 #include "sampling/arithmetic.h"
 #include "sampling/history.h"
+#include "sampling/limits.h"
 #include "sampling/overlay.h"
 
 namespace samedraw {
@@ -16,73 +17,94 @@ struct Echoes {
   int shortest;  // shorter ones are ignored
   int longest;   // longer ones are cut
 
+  [[nodiscard]] SAMEDRAW_INLINE bool may_echo(int i) const { return matches[i] >= shortest; }
   [[nodiscard]] SAMEDRAW_INLINE int next_token(int i) const { return last[-i]; }
   [[nodiscard]] SAMEDRAW_INLINE int length(int i) const {
     return lesser(lesser(matches[i], window - 1 - i), longest);
   }
 };
 
-// In repetitive text most echoes are followed by one of very few tokens. The two with the longest
-// echoes are found by reductions and handled once, and a branch-free test passes over their places.
+// Visits echoes one by one while they are few. In repetitive text they are many, but very few
+// tokens follow them: such a leader is found by one reduction and handled once.
 template <class Team>
 class EchoScan {
  public:
   SAMEDRAW_TEAM EchoScan(Team& team, const Echoes& echoes) : team_(team), echoes_(echoes) {
-    for (int n = 0; n < kLeaders && echoes_.count > 0; ++n) {
-      const int length =
-          team.max(echoes_.count, -1, [rest = rest()](int i) { return rest.length(i); });
-      if (length < echoes_.shortest) {
-        echoes_.count = 0;
-        return;
-      }
-      const int place = team.max(echoes_.count, -1, [rest = rest(), length](int i) {
-        return rest.length(i) == length ? i : -1;
-      });
-      tokens_[n] = echoes_.next_token(place);
-      lengths_[n] = length;
+    const std::uint64_t matched =
+        team.sum(echoes.count, [echoes](int i) { return echoes.may_echo(i); });
+    if (matched == 0 || echoes.longest < echoes.shortest) echoes_.count = 0;
+    if (matched > kFew) {
+      while (echoes_.count > 0 && num_leaders_ < kLeaders) find_leader();
     }
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM bool found() const { return tokens_[0] >= 0; }
+  [[nodiscard]] SAMEDRAW_TEAM bool found() const { return num_leaders_ > 0 || echoes_.count > 0; }
 
-  // Calls action(token, length of its longest echo) for the leading tokens.
+  // Calls action(token, length of its longest echo) for each leader.
   template <class F>
   SAMEDRAW_TEAM void for_leaders(F action) const {
-    team_.for_each(kLeaders, [&](int n) {
-      if (tokens_[n] >= 0) action(tokens_[n], lengths_[n]);
-    });
+    team_.for_each(num_leaders_, [&](int n) { action(leaders_[n], lengths_[n]); });
   }
 
   // Calls action(token, length) for each echo that another token follows.
   template <class F>
   SAMEDRAW_TEAM void for_others(F action) const {
-    team_.for_each_where(
-        echoes_.count, [rest = rest()](int i) { return rest.length(i) >= rest.echoes.shortest; },
-        [&](int i) { action(echoes_.next_token(i), echoes_.length(i)); });
+    const auto excess = [echoes = echoes_, leaders = leaders_](int i) {
+      return excess_of(echoes, leaders, i);
+    };
+    const auto visit = [&](int i) {
+      if (excess(i) >= 0) action(echoes_.next_token(i), echoes_.length(i));
+    };
+    if (num_leaders_ == 0) {
+      team_.for_each_where(
+          echoes_.count, [echoes = echoes_](int i) { return echoes.may_echo(i); }, visit);
+    } else {
+      team_.for_each_where(echoes_.count, [=](int i) { return excess(i) >= 0; }, visit);
+    }
   }
 
  private:
-  static constexpr int kLeaders = 2;
+  static constexpr int kFew = 512;
+  static constexpr int kLeaders = 3;
+  static constexpr int kIdBits = 22;
+  static constexpr int kMostExcess = (1 << (31 - kIdBits)) - 1;
+  static_assert(kMaxVocabSize <= 1 << kIdBits);
+  using Leaders = std::array<int, kLeaders>;
 
-  struct Rest {
-    Echoes echoes;
-    int first;
-    int second;
+  // By how much place i's echo is longer than it must be. Negative if it is not one, or if a leader
+  // or a placeholder follows it.
+  SAMEDRAW_INLINE static int excess_of(const Echoes& echoes, const Leaders& leaders, int i) {
+    const int next = echoes.next_token(i);
+    int out = next >> 31;
+    for (const int leader : leaders) out |= -static_cast<int>(next == leader);
+    return (echoes.length(i) - echoes.shortest) | out;
+  }
 
-    // -1 where a leading token or a placeholder follows.
-    [[nodiscard]] SAMEDRAW_INLINE int length(int i) const {
-      const int next = echoes.next_token(i);
-      return echoes.length(i) | -static_cast<int>(next == first) |
-             -static_cast<int>(next == second) | next >> 31;
+  SAMEDRAW_TEAM void find_leader() {
+    const int best = team_.max(echoes_.count, -1, [echoes = echoes_, leaders = leaders_](int i) {
+      const int excess = greater(lesser(excess_of(echoes, leaders, i), kMostExcess), -1);
+      return excess * (1 << kIdBits) | echoes.next_token(i);
+    });
+    if (best < 0) {
+      echoes_.count = 0;
+      return;
     }
-  };
-
-  [[nodiscard]] SAMEDRAW_TEAM Rest rest() const { return {echoes_, tokens_[0], tokens_[1]}; }
+    const int token = best & ((1 << kIdBits) - 1);
+    int length = echoes_.shortest + (best >> kIdBits);
+    if (best >> kIdBits == kMostExcess) {
+      length = team_.max(echoes_.count, 0, [echoes = echoes_, token](int i) {
+        return echoes.length(i) & -static_cast<int>(echoes.next_token(i) == token);
+      });
+    }
+    leaders_[num_leaders_] = token;
+    lengths_[num_leaders_++] = length;
+  }
 
   Team& team_;
   Echoes echoes_;
-  std::array<int, kLeaders> tokens_ = {-1, -1};
-  std::array<int, kLeaders> lengths_ = {};
+  int num_leaders_ = 0;
+  Leaders leaders_ = {-1, -1, -1};
+  Leaders lengths_ = {};
 };
 
 template <class Team>
@@ -90,16 +112,17 @@ SAMEDRAW_TEAM void apply_dry(Team& team, const Slot& slot, const SlotState& stat
                              Overlay<Team>& overlay) {
   const Dry& dry = slot.dry;
   const int window = lesser(dry.window, state.length);
-  if (window < 2) return;
+  if (window <= greater(dry.allowed_length, 1)) return;
+  // Longer echoes lose no more.
+  const int longest = dry.allowed_length + lesser(dry.max_exponent, window);
   const EchoScan scan(
       team, Echoes{slot.history.tokens + state.length - 1, slot.history.matches, window - 1, window,
-                   dry.allowed_length, state.length - state.dry_since});
+                   dry.allowed_length, lesser(longest, state.length - state.dry_since)});
   if (!scan.found()) return;
   overlay.allow_changes();
   const auto penalise = [&](int token, int length) {
     if (sorted_contains(dry.breakers, token)) return;
-    const int exponent = lesser(length - dry.allowed_length, dry.max_exponent);
-    const float loss = saturate(dry.multiplier * power(dry.base, exponent));
+    const float loss = saturate(dry.multiplier * power(dry.base, length - dry.allowed_length));
     overlay.change(token, [=](float x) { return x - loss; });
   };
   scan.for_leaders(penalise);
@@ -120,7 +143,7 @@ SAMEDRAW_TEAM void ban_ngrams(Team& team, const Slot& slot, const SlotState& sta
   const int window = lesser(ngram.window, state.length);
   if (window < ngram.size) return;
   const EchoScan scan(team, Echoes{slot.history.tokens + state.length - 1, slot.history.matches,
-                                   window, window, ngram.size - 1, kUnbounded});
+                                   window, window, ngram.size - 1, ngram.size - 1});
   if (!scan.found()) return;
   overlay.allow_bans();
   const auto ban = [&](int token, int /*length*/) {

@@ -60,18 +60,13 @@ def _cycle(period: int) -> MakeHistory:
 
 
 def _continuing(texts: list[Tensor], fields: dict[str, Any]) -> Step:
-    """Commit each text's own next tokens, since a drawn one would end its repetition."""
+    """Force each text's own next tokens, since a drawn one would end its repetition."""
     runner = Runner(VOCAB_SIZE, ROWS, seed=0)
     ids = [str(row) for row in range(ROWS)]
     for req_id, text in zip(ids, texts, strict=True):
-        runner.add_request(req_id, text[:_HISTORY], WORKLOADS["chat"].params.replace(**fields))
-    upcoming = iter(torch.stack(texts).int()[:, _HISTORY:].split(1, dim=1))
-
-    def step(logits: Tensor) -> None:
-        runner.step(ids, logits, commit=False)
-        runner.append(ids, next(upcoming))
-
-    return step
+        params = WORKLOADS["chat"].params.replace(trace_decode_token_ids=text[_HISTORY:], **fields)
+        runner.add_request(req_id, text[:_HISTORY], params)
+    return lambda logits: runner.step(ids, logits)
 
 
 def repeats(args: argparse.Namespace) -> Table:

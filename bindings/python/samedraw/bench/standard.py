@@ -14,7 +14,8 @@ from samedraw.runner import Runner
 
 
 def _costs(logits: Tensor, rounds: int) -> dict[str, Cost]:
-    steps = {name: workload.stepper(*logits.shape) for name, workload in WORKLOADS.items()}  # type: ignore[arg-type]
+    rows, vocab_size = logits.shape
+    steps = {name: workload.stepper(rows, vocab_size) for name, workload in WORKLOADS.items()}
     return Rotation(logits).costs(steps, rounds)
 
 
