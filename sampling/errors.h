@@ -4,6 +4,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace samedraw {
 
@@ -30,7 +31,7 @@ template <class... Parts>
 
 template <class T>
 void check_range(const char* name, T value, long long least, long long most) {
-  if (value < least || value > most)
+  if (std::cmp_less(value, least) || std::cmp_greater(value, most))
     refuse(name, " must be in [", least, ", ", most, "], got ", value);
 }
 

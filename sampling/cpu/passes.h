@@ -96,29 +96,36 @@ SAMEDRAW_PASS Sums<Term> sum_tiles(const Row row, TileRange range, const Band ba
   TermSum<Term, kClamp> sum(term);
   const float lo = value_of(band.lo);
   const float hi = value_of(band.hi);
-  for_tiles_in<false>(row, range, band,
-                      [&](int tile, const auto* values, float least, float /*most*/) {
-                        ahead.fetch(tile);
-                        if (term.small(lesser(row.tile_max[tile], hi), 30)) {
-                          sum.add_small(values, kClamp ? lo : least);
-                        } else {
-                          sum.add_large(values, kClamp ? lo : least);
-                        }
-                      });
+  for_tiles_in<false>(row, range, band, [&](const auto& tiles) {
+    std::uint64_t small = 0;
+    for_each_bit(tiles.bits, 0, [&](int i) {
+      small |= std::uint64_t{term.small(lesser(row.tile_max[tiles.first + i], hi), 30)} << i;
+    });
+    const float least = kClamp ? lo : tiles.least;
+    tiles.for_each(small, [&](int tile, const auto* values) {
+      ahead.fetch(tile);
+      sum.add_small(values, least);
+    });
+    tiles.for_each(tiles.bits & ~small, [&](int tile, const auto* values) {
+      ahead.fetch(tile);
+      sum.add_large(values, least);
+    });
+  });
   return sum.totals();
 }
 
 SAMEDRAW_PASS inline Sums<CountTerm> sum_pass(const Row row, TileRange range, const Band band,
                                               CountTerm /*term*/, const Lookahead& /*ahead*/) {
   Ints counts{};
-  for_tiles_in<false>(row, range, band,
-                      [&](int /*tile*/, const auto* values, float least, float /*most*/) {
+  for_tiles_in<false>(row, range, band, [&](const auto& tiles) {
+    tiles.for_each(tiles.bits, [&](int /*tile*/, const auto* values) {
 #pragma GCC unroll 8
-                        for (int i = 0; i < kTileSize; i += 2 * kLanes) {
-                          const auto x = load_unordered(values + i);
-                          counts -= (x[0] >= least) + (x[1] >= least);
-                        }
-                      });
+      for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+        const auto x = load_unordered(values + i);
+        counts -= (x[0] >= tiles.least) + (x[1] >= tiles.least);
+      }
+    });
+  });
   return {static_cast<std::uint64_t>(reduce(counts, [](auto a, auto b) { return a + b; }))};
 }
 
@@ -136,44 +143,56 @@ Sums<Term> sum_pass(const Row& row, TileRange range, const Band& band, const Ter
 SAMEDRAW_PASS inline Extent extent_pass(const Row row, TileRange range, const Band band) {
   Floats low = splat(kInfinity);
   Floats high = splat(-kInfinity);
-  for_tiles_in<false>(
-      row, range, band, [&](int /*tile*/, const auto* values, float least, float /*most*/) {
-        Floats tile_low = splat(kInfinity);
-        Floats tile_high = splat(-kInfinity);
-        for (int i = 0; i < kTileSize; i += 2 * kLanes) {
-          for (const Floats x : load_unordered(values + i)) {
-            // All ones is a NaN, which a minimum passes over.
-            tile_low = lane_min(bits_as<Floats>(bits_as<Ints>(x) | (x < least)), tile_low);
-            tile_high = lane_max(x, tile_high);
-          }
+  for_tiles_in<false>(row, range, band, [&](const auto& tiles) {
+    tiles.for_each(tiles.bits, [&](int /*tile*/, const auto* values) {
+      Floats tile_low = splat(kInfinity);
+      Floats tile_high = splat(-kInfinity);
+      for (int i = 0; i < kTileSize; i += 2 * kLanes) {
+        for (const Floats x : load_unordered(values + i)) {
+          // All ones is a NaN, which a minimum passes over.
+          tile_low = lane_min(bits_as<Floats>(bits_as<Ints>(x) | (x < tiles.least)), tile_low);
+          tile_high = lane_max(x, tile_high);
         }
-        low = lane_min(tile_low, low);
-        high = lane_max(tile_high >= least ? tile_high : high, high);
-      });
+      }
+      low = lane_min(tile_low, low);
+      high = lane_max(tile_high >= tiles.least ? tile_high : high, high);
+    });
+  });
   return {lowest(low) + 0.0F, highest(high) + 0.0F};
 }
 
 SAMEDRAW_PASS inline int collect_pass(const Row row, const Band band, Key* keys, int room) {
   int count = 0;
-  for_tiles_in<true>(
-      row, {0, row.tiles()}, band, [&](int tile, const auto* values, float least, float most) {
-        if (count > room) return;
-        const auto inside = [=](Floats x) { return (x >= least) & (x <= most); };
-        std::uint64_t low = test_64(values, inside);
-        std::uint64_t high = test_64(values + 64, inside);
-        Key* next = keys + count;
-        count += __builtin_popcountll(low) + __builtin_popcountll(high);
-        if (count > room) return;
-        // One loop over both halves, so that a tile costs one mispredicted branch.
-        for (; next < keys + count; ++next) {
-          const auto in_high = static_cast<std::uint64_t>(low == 0);
-          const auto i =
-              static_cast<int>(__builtin_ctzll(low | (high & (0 - in_high))) + 64 * in_high);
-          high &= high - in_high;
-          low &= low - 1;
-          *next = make_key(widen(values[i]), tile * kTileSize + i);
-        }
-      });
+  for_tiles_in<true>(row, {0, row.tiles()}, band, [&](const auto& tiles) {
+    if (count > room) return;
+    // First a bitmap of the tokens, and then one loop over its bits with no other branch: a loop
+    // for each tile would be mispredicted once a tile.
+    std::array<std::uint64_t, 2 * kTileGroup + 1> words;
+    std::array<int, 2 * kTileGroup + 1> starts;
+    int filled = 0;
+    Key* next = keys + count;
+    tiles.for_each(tiles.bits, [&](int tile, const auto* values) {
+      for (int half = 0; half < kTileSize; half += 64) {
+        const std::uint64_t bits = test_64(
+            values + half, [&](Floats x) { return (x >= tiles.least) & (x <= tiles.most); });
+        words[filled] = bits;
+        starts[filled] = (tile - tiles.first) * kTileSize + half;
+        filled += static_cast<int>(bits != 0);
+        count += __builtin_popcountll(bits);
+      }
+    });
+    if (count > room) return;
+    words[filled] = 0;
+    std::uint64_t bits = words[0];
+    for (int word = 0; word < filled; ++next) {
+      const int i = starts[word] + __builtin_ctzll(bits);
+      *next = make_key(widen(tiles.values[i]), tiles.first * kTileSize + i);
+      bits &= bits - 1;
+      const auto done = static_cast<std::uint64_t>(bits == 0);
+      bits |= words[word + 1] & (0 - done);
+      word += static_cast<int>(done);
+    }
+  });
   return count;
 }
 

@@ -79,6 +79,18 @@ __attribute__((noinline)) inline void open_tile(const Row& row, int tile, TileBu
   }
 }
 
+// The hardware's own prefetcher stops at each page. A prefetch past the end of the row is harmless.
+template <class T>
+SAMEDRAW_INLINE void fetch_ahead(const T* tile) {
+  constexpr std::uintptr_t kDistance = 2048;
+  for (std::size_t line = 0; line < kTileSize * sizeof(T); line += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the row
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(tile) + kDistance + line), 0,
+        3);
+  }
+}
+
 // A tile's largest value that is not NaN. Adds the NaNs to `nans`' lanes.
 template <class T>
 SAMEDRAW_INLINE float max_as_floats(const T* values, Ints& nans) {
@@ -105,6 +117,7 @@ SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* ti
   Halves row_unsigned_high{};
   for (int tile = range.begin; tile < range.end; ++tile) {
     const T* from = values + std::int64_t{tile} * kTileSize;
+    fetch_ahead(from);
     auto high = load_as<Shorts>(from);
     Shorts low = high;
     auto unsigned_high = bits_as<Halves>(high);
@@ -135,6 +148,7 @@ inline int summarize_tiles(const Row& row, TileRange range, float* tile_max) {
     }
     Ints nans{};
     for (int tile = whole.begin; tile < whole.end; ++tile) {
+      fetch_ahead(values + std::int64_t{tile} * kTileSize);
       tile_max[tile] = max_as_floats(values + std::int64_t{tile} * kTileSize, nans);
     }
     return reduce(nans, [](auto a, auto b) { return a + b; });
@@ -168,13 +182,6 @@ SAMEDRAW_INLINE std::uint64_t tiles_reaching(const Row& row, TileRange range, in
          ~std::uint64_t{0} >> excess;
 }
 
-template <class F>
-SAMEDRAW_INLINE void for_tiles_reaching(const Row& row, TileRange range, float x, F f) {
-  for (int group = range.begin; group < range.end; group += kTileGroup) {
-    for_each_bit(tiles_reaching(row, range, group, x), group, f);
-  }
-}
-
 // Like `open_tile`, with -inf for the tokens above `band` and for its lowest logit's excess ties.
 __attribute__((noinline)) inline void open_band(const Row& row, int tile, const Band& band,
                                                 TileBuffer& buffer) {
@@ -190,34 +197,68 @@ __attribute__((noinline)) inline void open_band(const Row& row, int tile, const 
   }
 }
 
-// Calls f(tile, values, least, most) for the tiles that may hold tokens of `band`. Those are
-// exactly the ones with least <= values[i] <= most. Unless `kTestsMost`, the first test is enough.
+// Up to kTileGroup tiles whose tokens of some band are exactly those with least <= value <= most.
+template <class T>
+struct Tiles {
+  int first;
+  std::uint64_t bits;  // bit i is tile first + i
+  const T* values;     // of tile `first`
+  float least;
+  float most;
+
+  // Calls f(tile, its values) for each bit of `chosen`.
+  template <class F>
+  SAMEDRAW_INLINE void for_each(std::uint64_t chosen, F f) const {
+    for_each_bit(chosen, 0, [&](int i) { f(first + i, values + std::int64_t{i} * kTileSize); });
+  }
+};
+
+// Calls f with `Tiles` until it has had every tile that may hold tokens of `band`. Unless
+// `kTestsMost`, testing values against `least` is enough. Most tiles come many at a time, straight
+// from the row, so that f's loop over them holds no other work.
 template <bool kTestsMost, class F>
 SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& band, F f) {
   const float lo = value_of(band.lo);
   const float hi = value_of(band.hi);
-  // A bound for each side of the tile in which the band's ties start or end.
-  const std::array<float, 2> leasts = {lo, from_ordinal(ordinal(lo) + 1)};
-  const std::array<float, 2> mosts = {hi, from_ordinal(ordinal(hi) - 1)};
+  // The tiles in which the band's ties end and start. The bounds differ on their two sides.
   const auto last_ties = static_cast<int>(static_cast<std::uint32_t>(id_of(band.lo)) / kTileSize);
-  const auto first_ties = static_cast<int>(static_cast<std::uint32_t>(id_of(band.hi)) / kTileSize);
+  const auto first_ties =
+      id_of(band.hi) == 0
+          ? -1
+          : static_cast<int>(static_cast<std::uint32_t>(id_of(band.hi)) / kTileSize);
+  const bool overlaid = row.touched != nullptr || row.allowed != nullptr;
   alignas(Floats) TileBuffer buffer;
-  with_values(row, [&](const auto* values) {
-    for_tiles_reaching(row, range, lo, [&](int tile) {
-      const float top = row.tile_max[tile];
-      const float least = leasts[tile > last_ties];
-      const float most = mosts[tile < first_ties];
-      if (!(top >= least)) return;
-      if (tile == last_ties || (tile == first_ties && top >= hi) || (!kTestsMost && top > most)) {
-        open_band(row, tile, band, buffer);
-      } else if (is_plain(row, tile)) {
-        return f(tile, values + std::int64_t{tile} * kTileSize, least, most);
-      } else {
-        open_tile(row, tile, buffer);
-      }
-      f(tile, static_cast<const float*>(buffer.data()), least, most);
+  for (int begin = range.begin; begin < range.end;) {
+    const int group = begin / kTileGroup * kTileGroup;
+    int end = lesser(group + kTileGroup, range.end);
+    bool has_ties = false;
+    for (const int ties : {last_ties, first_ties}) {
+      if (ties >= begin) end = lesser(end, ties == begin ? ties + 1 : ties);
+      has_ties = has_ties || ties == begin;
+    }
+    const float least = begin > last_ties ? from_ordinal(ordinal(lo) + 1) : lo;
+    const float most = begin < first_ties ? from_ordinal(ordinal(hi) - 1) : hi;
+    const std::uint64_t open =
+        tiles_reaching(row, {group, end}, group, least) & ~std::uint64_t{0} << (begin - group);
+    begin = end;
+    if (open == 0) continue;
+
+    std::uint64_t cut = has_ties ? open : 0;
+    if (!kTestsMost) cut |= test_64(row.tile_max + group, [=](Floats v) { return v > most; });
+    std::uint64_t copied = open & cut;
+    if (overlaid || end * kTileSize > row.size) {
+      for_each_bit(open, 0,
+                   [&](int i) { copied |= std::uint64_t{!is_plain(row, group + i)} << i; });
+    }
+    with_values(row, [&]<class T>(const T* values) {
+      f(Tiles<T>{group, open & ~copied, values + std::int64_t{group} * kTileSize, least, most});
     });
-  });
+    for_each_bit(copied, 0, [&](int i) {
+      (cut >> i & 1) != 0 ? open_band(row, group + i, band, buffer)
+                          : open_tile(row, group + i, buffer);
+      f(Tiles<float>{group + i, 1, buffer.data(), least, most});
+    });
+  }
 }
 
 }  // namespace samedraw::SAMEDRAW_ISA
