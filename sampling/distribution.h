@@ -203,7 +203,7 @@ class Distribution {
     const float edge = round_up(scale_.top + scale_.temperature * logarithm(kTailShare / size));
     const std::uint64_t open = team_->sum(
         row_->tiles(), [=, tile_max = row_->tile_max](int tile) { return tile_max[tile] >= edge; });
-    if (static_cast<int>(open) > row_->tiles() / 3) return false;
+    if (static_cast<int>(open) > row_->tiles() * 2 / 3) return false;
     const Ruler head{band_.at_least(edge), scale_, true};
     const int count = team_->collect(*row_, head.band, team_->scratch().list, Team::kListSize);
     if (count > Team::kListSize) return false;

@@ -69,15 +69,19 @@ struct Draw {
     return make_key(saturate(scale.relative(x) + gumbel(hash)), id);
   }
 
-  // A token with a logit of at most `x` loses to `best` unless its hash is below this, which is
-  // at most 2^32. It follows from u <= -ln(1 - u), with a margin far above the rounding errors.
-  [[nodiscard]] SAMEDRAW_INLINE std::uint64_t hash_limit(float x, Key best) const {
-    const float depth = x >= scale.top ? 0 : scale.gap(x) * scale.slope;
-    const float bits = depth - value_of(best) * static_cast<float>(kLog2E) + 32.01F;
-    if (!(bits >= -1)) return 0;
+  // A token `depth` bits of probability below the top loses to `best` if its hash is above this.
+  // It follows from u <= -ln(1 - u), with a margin far above the rounding errors.
+  SAMEDRAW_INLINE static float loose_limit(float depth, Key best) {
+    const float bits = 32.01F - depth - value_of(best) * static_cast<float>(kLog2E);
     // Read as a float's bits, this follows the chords of 2^bits, which lie above the curve.
-    const auto chord = static_cast<std::int32_t>((lesser(bits, 32.0F) + 127) * 0x1p23F);
-    return lesser(truncate_term(bits_as<float>(chord)) + 1, std::uint64_t{1} << 32);
+    return bits_as<float>(
+        static_cast<std::int32_t>((lesser(greater(-2.0F, bits), 64.0F) + 127) * 0x1p23F));
+  }
+
+  // A token with a logit of at most `x` loses unless its hash is below this, which is at most 2^32.
+  [[nodiscard]] SAMEDRAW_INLINE std::uint64_t hash_limit(float x, Key best) const {
+    const float limit = loose_limit(x >= scale.top ? 0 : scale.gap(x) * -scale.slope, best);
+    return limit < 0.5F ? 0 : lesser(truncate_term(limit) + 1, std::uint64_t{1} << 32);
   }
 
   // The better of `best` and this token.

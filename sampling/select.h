@@ -113,14 +113,22 @@ class Selection {
         highest = greater(highest, tile_max[tile]);
       keys[group] = last_key(highest);
     });
+    Level likely = 0;
     if (!ruler_.by_distance) {
+      if (ruler_.by_mass && need_ < total_) {
+        // Real models put their likely tokens in the same few tiles, where the bound is loose. But
+        // the last token taken seldom weighs less than a small part of what is left over.
+        const double least = static_cast<double>(total_ - need_) / (512 * kTopMass);
+        const Scale& scale = ruler_.scale;
+        likely = last_key(round_up(scale.top + scale.temperature * logarithm(lesser(least, 1.0))));
+      }
       const Cut cut = team_.select(keys, groups, ruler_, need_);
-      if (cut.total >= need_) return split_at(cut.level, true, true);
+      if (cut.total >= need_) return split_at(greater(likely, cut.level), true, true);
       if (total_ != 0 && cut.total < need_ / 16) return split_by_sample();
     }
     // No bound, but with the heaviest tokens set aside a sample describes the rest well.
     const Key lowest = ~team_.max(groups, Key{0}, [=](int group) { return ~keys[group]; });
-    return split_at(ruler_.level(lowest), true, true);
+    return split_at(greater(likely, ruler_.level(lowest)), true, true);
   }
 
   SAMEDRAW_TEAM Split split_by_sample() {

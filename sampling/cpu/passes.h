@@ -219,6 +219,8 @@ class DrawPass {
   }
 
  private:
+  static constexpr int kFewHopefuls = 4;
+
   [[nodiscard]] SAMEDRAW_INLINE static Words hashes(const Noise& noise,
                                                     const std::uint32_t* token_halves) {
     return noise.join(load_as<Words>(token_halves));
@@ -251,12 +253,33 @@ class DrawPass {
     return best;
   }
 
+  // Which of the 64 tokens from `begin` may beat `best`, going by their own logits: the limit on a
+  // token's hash is the top token's times its share of the top mass.
+  [[nodiscard]] std::uint64_t high_enough(int begin, Key best) const {
+    const Scale scale = draw_.scale;
+    if (scale.infinite()) return ~std::uint64_t{0};
+    alignas(Floats) TileBuffer buffer;
+    open_tile(row_, begin / kTileSize, buffer);
+    // Hashes are compared without their low 16 bits.
+    const float per_mass = Draw::loose_limit(0, best) * (0x1p-16F / kTopMass);
+    const float lo = value_of(band_.lo);
+    std::uint64_t bits = 0;
+    for (int i = 0; i < 64; i += kLanes) {
+      const Floats x = load(buffer.data() + begin % kTileSize + i);
+      const Floats mass = scale.weight(scale.gap(lane_max(x, splat(scale.floor))));
+      const auto hash = bits_as<Ints>(hashes(draw_.noise, token_halves_ + begin + i) >> 16);
+      bits |= bitmask((x >= lo) & (__builtin_convertvector(hash, Floats) <= mass * per_mass)) << i;
+    }
+    return bits;
+  }
+
   [[nodiscard]] Key run_tile(int tile, std::uint32_t highest_hash, Key best) const {
     for (int begin = tile * kTileSize; begin < (tile + 1) * kTileSize; begin += 64) {
       std::uint64_t bits = 0;
       for (int i = 0; i < 64; i += kLanes) {
         bits |= bitmask(hashes(draw_.noise, token_halves_ + begin + i) <= highest_hash) << i;
       }
+      if (__builtin_popcountll(bits) > kFewHopefuls) bits &= high_enough(begin, best);
       for_each_bit(bits, begin, [&](int id) {
         if (id >= row_.size) return;
         const float x = row_.at(id);
