@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+GCC_ONLY = re.compile(r" -f(sched|no-tree-)\S*")
 
 
 def sources():
@@ -25,7 +26,7 @@ def one_command_per_file(build):
         if entry["file"].endswith(".cpp") and (
             entry["file"] not in commands or re.search("SAMEDRAW_ISA=(avx2|neon)", entry["command"])
         ):
-            commands[entry["file"]] = entry
+            commands[entry["file"]] = {**entry, "command": GCC_ONLY.sub("", entry["command"])}
     return list(commands.values())
 
 
