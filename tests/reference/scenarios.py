@@ -210,6 +210,8 @@ class Scenario:
         for chance, setting in _controls(rng, self.vocab_size, self.common):
             if rng.random() < chance * busyness and not setting.keys() & set(without):
                 params |= setting
+        if "typical_p" in params and params.get("temperature") == 1e30:
+            params["temperature"] = 1e4  # Or all distances are within the tolerance of each other.
         length = 5 if "prompt_logprobs" in params else rng.choice(prompt_lengths)
         placeholders = rng.choice([[], [], [-200, self.vocab_size]])
         history = repetitive(rng, self.common + placeholders, length)

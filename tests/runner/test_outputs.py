@@ -103,6 +103,22 @@ def test_an_output_outlives_later_steps_and_its_runner(seed):
     assert pickle.loads(pickle.dumps(lists)) == lists
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pickled_output_has_the_same_tensors_and_lists(seed):
+    engine = Engine(Scenario(seed, 100, num_requests=24))
+    req_ids = engine.active()[1:]
+    out = engine.step([None, *req_ids], {req_ids[0]: [1, 2]})
+    again = pickle.loads(pickle.dumps(out))
+    assert (again.req_ids, again.tolists()) == (out.req_ids, out.tolists())
+    names = ["sampled_token_ids", "num_sampled", "num_nans", "entropy"]
+    for name in names + [f"{kind}_tensors" for kind in ("logprobs", "named", "vocab")]:
+        torch.testing.assert_close(getattr(again, name), getattr(out, name), rtol=0, atol=0)
+    ids, offsets, overflow = out.kept_tensors
+    end = offsets[-1]  # A pickle may leave out the unused room after the last set.
+    copied = again.kept_tensors
+    torch.testing.assert_close((copied[0][:end], *copied[1:]), (ids[:end], offsets, overflow))
+
+
 def test_a_given_output_is_overwritten_in_place():
     params = {"seed": 1, "logprobs": 2, "return_sampling_mask": True, "top_p": 0.8}
     reused, fresh = start(4, **params), start(4, **params)

@@ -16,7 +16,7 @@ EVERYTHING = {"logprobs": 3, "return_entropy": True, "return_sampling_mask": Tru
 
 @pytest.mark.parametrize(
     ("vocab_sizes", "repeats", "num_steps", "share"),
-    [(SMALL_VOCABS, 20, 8, 0.01), (MEDIUM_VOCABS, 16, 5, 0.01), (LARGE_VOCABS, 6, 3, 0.02)],
+    [(SMALL_VOCABS, 20, 8, 0.005), (MEDIUM_VOCABS, 16, 5, 0.01), (LARGE_VOCABS, 6, 3, 0.02)],
     ids=["small", "medium", "large"],
 )
 def test_mixed_batches_match_float64(vocab_sizes, repeats, num_steps, share):

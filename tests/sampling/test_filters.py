@@ -68,6 +68,12 @@ def test_top_p_on_equal_logits_stops_exactly_where_it_is_reached(size, tenths):
     assert kept(np.ones(size), top_p=tenths / 10) == list(range(size * tenths // 10))
 
 
+def test_typical_p_keeps_its_mass_when_a_huge_temperature_makes_all_tokens_alike():
+    ids = kept(-np.arange(1000), temperature=1e30, typical_p=0.3)
+    assert len(ids) >= 300
+    assert ids == list(range(ids[0], ids[-1] + 1))
+
+
 def test_tokens_too_unlikely_to_have_mass_stay_while_no_filter_is_on():
     assert kept([0, -500, -3e38]) == [0, 1, 2]
 

@@ -49,7 +49,7 @@ def test_a_long_tail_counts_in_the_normaliser_and_the_entropy(gap):
 
 
 def test_order_and_rank_go_by_logits_that_division_would_merge():
-    row = [1, np.nextafter(np.float32(1), 2), 1]
+    row = [1, 1 + 2**-23, 1]
     params = {"temperature": 3e38, "logprobs_mode": "processed_logprobs"}
     entry = report(row, logprobs=3, trace_decode_token_ids=[1], **params)
     assert (entry.rank, [token for token, _ in entry.top]) == (1, [1, 0, 2])
