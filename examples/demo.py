@@ -15,20 +15,20 @@ from samedraw.cli.prompts import Prompt
 from samedraw.cli.ranks import local_ranks
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-REQUESTS = {
-    "greedy": (
+REQUESTS = [
+    (
         "The capital of France is",
         {"temperature": 0, "logprobs": 3, "max_tokens": 8},
     ),
-    "nucleus": (
+    (
         "Once upon a time, in a lighthouse,",
         {"temperature": 0.8, "top_p": 0.9, "seed": 1, "logprobs": 3, "max_tokens": 12},
     ),
-    "penalties": (
-        "My favourite foods are apples, apples,",
+    (
+        "A list of fruit: apple, apple, apple,",
         {"min_p": 0.1, "repetition_penalty": 1.3, "seed": 2, "max_tokens": 20},
     ),
-    "after the filters": (
+    (
         "def fibonacci(n):",
         {
             "top_k": 4,
@@ -39,11 +39,11 @@ REQUESTS = {
             "max_tokens": 8,
         },
     ),
-    "DRY and XTC": (
+    (
         "The sea at night is",
         {"min_p": 0.05, "dry_multiplier": 0.8, "xtc_probability": 0.5, "seed": 4, "max_tokens": 24},
     ),
-}
+]
 
 
 def first_that_loads(names: list[str]) -> Vocabulary:
@@ -76,7 +76,7 @@ def main() -> int:
 
     vocabulary = first_that_loads([name] if name else MODELS)
     options = {"eos_token_ids": vocabulary.eos_token_ids}
-    prompts = [Prompt(title, title, text, fields) for title, (text, fields) in REQUESTS.items()]
+    prompts = [Prompt(str(i), text, text, fields) for i, (text, fields) in enumerate(REQUESTS, 1)]
     # Every request has a forward pass of its own, on one thread, so both runs see the same logits.
     spec = ModelSpec(vocabulary.name, threads=1)
     job = Job(spec, make_requests(prompts, {}, vocabulary, options), options)
@@ -87,7 +87,7 @@ def main() -> int:
         report.print_completion(console, completion, vocabulary)
     two, gathered = generate(job, vocabulary, 2)
 
-    console.rule("one rank against two", align="left", style="dim")
+    terminal.heading(console, "one rank against two")
     summary = [
         ("model", vocabulary.name),
         ("instruction set", samedraw.info()["isa"]),

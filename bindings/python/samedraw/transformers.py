@@ -35,7 +35,10 @@ _CONTROLS = {
     "EpsilonLogitsWarper": ("epsilon_cutoff", "epsilon"),
     "EtaLogitsWarper": ("eta_cutoff", "epsilon"),
 }
-_MIN_LENGTHS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
+_MIN_LENGTHS = {
+    "MinLengthLogitsProcessor": "min_length",
+    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
+}
 
 
 def sampling_device(device: torch.device) -> torch.device:
@@ -112,9 +115,8 @@ def _is_from_config(processor: Any, config: Any) -> bool:
     """Whether `processor` is one that the config made and that samedraw has a parameter for."""
     name = type(processor).__name__
     if name in _MIN_LENGTHS:
-        return getattr(processor, "min_length", config.min_length) == config.min_length and (
-            getattr(processor, "min_new_tokens", config.min_new_tokens) == config.min_new_tokens
-        )
+        field = _MIN_LENGTHS[name]
+        return bool(getattr(processor, field) == getattr(config, field))
     if name not in _CONTROLS:
         return False
     field, attribute = _CONTROLS[name]
@@ -141,7 +143,7 @@ def _split(processors: Sequence[Any], config: Any) -> tuple[list[Any], SamplingP
     return processors[:cut], SamplingParams(filter_order="transformers", **fields)
 
 
-def _per_row(given: object, num_rows: int, copies: int) -> list[SamplingParams]:
+def _per_row(given: Any, num_rows: int, copies: int) -> list[SamplingParams]:
     num_prompts = num_rows // copies
     params = list(given) if isinstance(given, list | tuple) else [given] * num_prompts
     for entry in params:

@@ -30,18 +30,19 @@ def args(tiny, tmp_path):
     return ["generate", tiny.folder, "--prompts", str(tmp_path / "in.jsonl"), *options]
 
 
+# torchrun's store would listen on every interface. It reuses this one, which is on loopback.
+TORCHRUN = """
+import socket, sys
+from torch.distributed import TCPStore, run
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = TCPStore("127.0.0.1", port, 1, True, multi_tenant=True, master_listen_fd=listener.detach())
+run.main(["--nproc-per-node=2", f"--master-port={port}", "-m", "samedraw", "--", *sys.argv[1:]])
+"""
+
+
 def torchrun(*args):
-    launcher = (
-        "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --local-addr 127.0.0.1"
-    )
-    command = [
-        sys.executable,
-        *launcher.split(),
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "-m",
-        "samedraw",
-    ]
+    command = [sys.executable, "-c", TORCHRUN]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
         [*command, *args], capture_output=True, text=True, env=environment, timeout=600, check=False

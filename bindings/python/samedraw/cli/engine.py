@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-import samedraw
-from samedraw import Lists, Runner, TokenLogprobs
+from samedraw import Lists, Runner, TokenLogprobs, dp
 from samedraw.cli.job import Job, Request
 from samedraw.cli.model import Model, Stream, Vocabulary
 
@@ -110,7 +109,7 @@ class Engine:
         if rows:
             self.sampling_seconds.append(time.perf_counter() - start)
 
-        lists = (samedraw.dp.gather(out) if self.num_ranks > 1 else out).tolists()
+        lists = (dp.gather(out) if self.num_ranks > 1 else out).tolists()
         for req_id, token_ids in zip(lists.req_ids, lists.sampled_token_ids, strict=True):
             if req_id in drafts:
                 self._streams[req_id].rewind(len(drafts[req_id]) + 1 - len(token_ids))

@@ -133,7 +133,7 @@ def _data(
 
 
 def _print(console: Console, request: Request, output: str, data: dict[str, Any]) -> None:
-    console.rule(Text(escape(request.name), style="bold"), align="left", style="dim")
+    terminal.heading(console, request.name)
     heading = [("prompt", prose(request.prompt.text))]
     heading += [("output", prose(output))] if output else []
     heading += [("params", Text(terminal.settings(data["params"]), style="dim"))]

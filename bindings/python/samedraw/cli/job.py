@@ -29,7 +29,7 @@ class Request:
     params: SamplingParams
     index: int = 0
     stop: tuple[str, ...] = ()
-    name: str = ""  # Tells the completions of one prompt apart in a terminal.
+    name: str = ""  # Its heading in a terminal.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def make_requests(
             checker.add_request(prompt.id, token_ids, params)
             checker.remove_request(prompt.id)
         for i in range(n):
-            name = prompt.id if n == 1 else f"{prompt.id} ({i + 1} of {n})"
+            name = f"prompt {prompt.id}" + (f", completion {i + 1} of {n}" if n > 1 else "")
             requests.append(Request(prompt, token_ids, params.for_completion(i), i, stop, name))
     return requests
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import inspect
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -56,8 +58,7 @@ class ModelSpec:
             device = torch.device(args.device)
         except RuntimeError:
             raise ValueError(f"--device must be cpu, cuda or cuda:N, got {args.device!r}") from None
-        backend = getattr(torch, device.type, None)
-        available = backend.device_count() if hasattr(backend, "device_count") else 0
+        available = getattr(getattr(torch, device.type, None), "device_count", lambda: 0)()
         if (device.index or 0) >= available:
             raise ValueError(
                 f"--device {device}: torch finds {available} {device.type} devices here"
@@ -67,11 +68,12 @@ class ModelSpec:
 
 def _transformers() -> Any:
     try:
-        import transformers
+        transformers = importlib.import_module("transformers")
     except ImportError:
         raise ImportError("this command needs transformers: pip install transformers") from None
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
+    is_first = multiprocessing.parent_process() is None and os.environ.get("RANK", "0") == "0"
+    if not (is_first and sys.stderr.isatty()):
         transformers.logging.disable_progress_bar()
     return transformers
 
@@ -86,7 +88,12 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load the model {name!r}: {cause}") from None
+        what = (
+            "cannot load the folder"
+            if folder.exists()
+            else "no such folder, and cannot fetch the model"
+        )
+        raise ValueError(f"{name}: {what}: {cause}") from None
 
 
 class Vocabulary:

@@ -55,7 +55,9 @@ class Prompt:
 
 
 def add_arguments(parser: argparse.ArgumentParser, noun: str = "PROMPT") -> None:
-    parser.add_argument("texts", nargs="*", metavar=noun, help="one or more, each in quotes")
+    parser.add_argument(
+        "texts", nargs="*", default=[], metavar=noun, help="one or more, each in quotes"
+    )
     group = parser.add_argument_group("input")
     group.add_argument(
         "--prompts",

@@ -76,7 +76,7 @@ def torchrun_rank(make_job: Callable[[], Job], device: str) -> Iterator[Engine |
         finally:
             dist.broadcast_object_list(shared, device=torch.device("cpu"))
         job, local_rank = shared[0], int(os.environ.get("LOCAL_RANK", "0"))
-        yield job and Engine(job, Vocabulary(job.model.name), _load(job, local_rank))
+        yield Engine(job, Vocabulary(job.model.name), _load(job, local_rank)) if job else None
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -51,11 +51,13 @@ def token_table(
     return table
 
 
-def _cells(entry: TokenLogprobs, vocabulary: Vocabulary, *, are_logits: bool) -> dict[str, Text]:
+def _cells(
+    entry: TokenLogprobs, vocabulary: Vocabulary, *, are_logits: bool
+) -> dict[str, RenderableType]:
     def amount(value: float) -> str:
         return f"{value:.4g}" if are_logits else percent(math.exp(value))
 
-    cells = {"rank": Text(f"{entry.rank:,}")}
+    cells: dict[str, RenderableType] = {"rank": Text(f"{entry.rank:,}")}
     cells["logit" if are_logits else "logprob"] = Text(f"{entry.logprob:.4f}")
     if not are_logits:
         probability = math.exp(entry.logprob)
@@ -76,7 +78,7 @@ def _cells(entry: TokenLogprobs, vocabulary: Vocabulary, *, are_logits: bool) ->
     if len(others) > _MOST_ALTERNATIVES:
         items.append(Text(f"and {len(others) - _MOST_ALTERNATIVES:,} more", style="dim"))
     if items:
-        cells["alternatives"] = Text("  ").join(items)
+        cells["alternatives"] = terminal.Flow(items)
     return cells
 
 
@@ -122,7 +124,7 @@ def completion_data(completion: Completion, vocabulary: Vocabulary) -> dict[str,
 
 def print_completion(console: Console, completion: Completion, vocabulary: Vocabulary) -> None:
     request = completion.request
-    console.rule(Text(escape(request.name), style="bold"), align="left", style="dim")
+    terminal.heading(console, request.name)
     summary = [
         ("prompt", prose(request.prompt.text)),
         ("params", Text(terminal.settings(request.params.to_dict()), style="dim")),

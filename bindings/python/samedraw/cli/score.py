@@ -17,7 +17,7 @@ from samedraw import TokenLogprobs
 from samedraw.cli import flags, model, prompts, report, terminal
 from samedraw.cli.model import Model, ModelSpec, Stream, Vocabulary
 from samedraw.cli.prompts import Prompt, at
-from samedraw.cli.terminal import count, escape, percent, prose, quote
+from samedraw.cli.terminal import count, percent, prose, quote
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 
@@ -121,7 +121,7 @@ def _score_tokens(
         )
         for row, token_id in enumerate(targets):
             top = []
-            if args.top:
+            if scores.top_token_ids is not None and scores.top_logprobs is not None:
                 ids, values = scores.top_token_ids[row].tolist(), scores.top_logprobs[row].tolist()
                 top = [pair for pair in zip(ids, values, strict=True) if pair[1] > -math.inf]
             logprob, rank = float(scores.logprobs[row]), int(scores.ranks[row])
@@ -172,13 +172,15 @@ def _label_data(labels: list[_Label]) -> list[dict[str, Any]]:
 
 
 def _print_labels(console: Console, text: Prompt, labels: list[dict[str, Any]]) -> None:
-    console.rule(Text(escape(text.id), style="bold"), align="left", style="dim")
+    terminal.heading(console, f"text {text.id}")
     console.print(terminal.labelled([("text", prose(text.text))]), "")
     numeric = ("raw logit", "logprob", "prob", *(["among labels"] if len(labels) > 1 else []))
     table = terminal.table("label", *numeric, "", numeric=numeric)
     for label in labels:
         logit = "" if label["logit"] is None else f"{label['logit']:.4f}"
-        share = [percent(label["share"]), terminal.bar(label["share"])] if len(labels) > 1 else []
+        share: list[str | Text] = (
+            [percent(label["share"]), terminal.bar(label["share"])] if len(labels) > 1 else []
+        )
         name = Text(quote(label["label"]), style="bold")
         table.add_row(name, logit, f"{label['logprob']:.4f}", percent(label["probability"]), *share)
     console.print(table, "")
@@ -191,7 +193,7 @@ def _print_tokens(
     entries: list[TokenLogprobs | None],
     vocabulary: Vocabulary,
 ) -> None:
-    console.rule(Text(escape(text.id), style="bold"), align="left", style="dim")
+    terminal.heading(console, f"text {text.id}")
     console.print(report.token_table(result["token_ids"], entries, vocabulary), "")
     if result["perplexity"] is None:
         console.print("The text is one token, and nothing predicts the first token.\n")

@@ -11,13 +11,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 JSON_MINUS_INFINITY = -9999.0
 _PIPE_WIDTH = 120
+_WIDEST_CELL = 24
 _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling of emoji and of several scripts.
 
 
@@ -68,14 +71,53 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
 
 
+def heading(console: Console, title: str) -> None:
+    console.rule(Text(escape(title), style="bold"), align="left", style="dim")
+
+
+class Flow:
+    """Items side by side. Lines break between items, never at the spaces inside a token."""
+
+    def __init__(self, items: list[Text]) -> None:
+        self._items = items
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        widths = [item.cell_len for item in self._items]
+        return Measurement(max(widths), sum(widths) + 2 * (len(widths) - 1))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        line = self._items[0]
+        for item in self._items[1:]:
+            if line.cell_len + 2 + item.cell_len > options.max_width:
+                yield line
+                line = item
+            else:
+                line = Text.assemble(line, "  ", item)
+        yield line
+
+
+class _TrimmedTable(Table):
+    """A table whose lines end where their text does, which suits copying and pipes."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        parts = super().__rich_console__(console, options)
+        for segments in Segment.split_lines(p for p in parts if isinstance(p, Segment)):
+            line = Text.assemble(*((part.text, part.style or "") for part in segments))
+            line.rstrip()
+            yield line
+
+
 def table(*headings: str, numeric: Iterable[str] = ()) -> Table:
-    """A light table, in which only the last column wraps."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading in headings:
+    """A light table, in which numbers never wrap and the last column takes the spare width."""
+    result = _TrimmedTable(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for name in headings:
         result.add_column(
-            heading,
-            justify="right" if heading in numeric else "left",
-            no_wrap=heading != headings[-1],
+            name,
+            justify="right" if name in numeric else "left",
+            no_wrap=name in numeric,
+            max_width=None if name == headings[-1] else _WIDEST_CELL,
             overflow="fold",
         )
     return result
@@ -83,7 +125,7 @@ def table(*headings: str, numeric: Iterable[str] = ()) -> Table:
 
 def labelled(rows: Iterable[tuple[str, str | Text]]) -> Table:
     """Values in a column, each with a dim label at its left."""
-    grid = Table.grid(padding=(0, 2))
+    grid = _TrimmedTable.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, value in rows:
