@@ -57,6 +57,8 @@ def report_errors(action: Callable[[], int]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    if argv[:1] == ["--"]:  # It ends torchrun's own options, and some versions pass it on.
+        argv = argv[1:]
     overview = _Parser(prog="samedraw", description="Exact, fast sampling for language models.")
     overview.add_argument("--version", action="version", version=samedraw.__version__)
     commands = overview.add_subparsers(dest="command", metavar="COMMAND", required=True)
