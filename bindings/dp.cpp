@@ -1,14 +1,24 @@
-// Groups of ranks, and the calls that move outputs among them.
-#include "bindings/dp.h"
-
+// Groups of ranks, and the calls that move requests and outputs among them.
 #include <pybind11/stl.h>
 
+#include "bindings/dp_c10d.h"
+#include "bindings/module.h"
+#include "dp/merged_batch.h"
 #include "dp/outputs.h"
 
 namespace samedraw::python {
 namespace {
 
 using dp::Group;
+
+// Calls `work` without the GIL, on torch's current stream.
+template <class F>
+auto released(Group& group, F work) {
+  void* stream = current_stream(group.backend()->device());
+  const py::gil_scoped_release no_gil;
+  group.set_stream(stream);
+  return work();
+}
 
 struct ReqIdsPerRank {
   explicit ReqIdsPerRank(py::handle value) {
@@ -44,6 +54,44 @@ Output scatter(Group& group, std::optional<Output> out, py::handle req_ids_per_r
                   [&] { return dp::scatter(group, out ? &*out : nullptr, lists.ids, rank); });
 }
 
+// `added` holds tuples of `add_request`'s arguments.
+dp::RankStep step_from(py::handle ids, py::handle drafts, const py::list& added,
+                       py::handle removed) {
+  const ReqIds req_ids(ids);
+  dp::RankStep step{{req_ids.ids.begin(), req_ids.ids.end()},
+                    prepare_options_from(req_ids, drafts, py::none(), py::none()).draft_token_ids};
+  for (const py::handle item : added) {
+    const auto request = item.cast<py::tuple>();
+    step.added.push_back(
+        {std::string(req_id_from(request[0])), token_ids_from(request[1], "prompt_token_ids", true),
+         request[2].cast<const SamplingParams&>(), token_ids_from(request[3], "output_token_ids")});
+  }
+  for (const py::handle id : items_from(removed, {"removed", "a list of request ids"})) {
+    step.removed.emplace_back(req_id_from(id));
+  }
+  return step;
+}
+
+py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::handle drafts,
+                           const py::list& added, py::handle removed, py::handle stride,
+                           py::handle dst) {
+  const dp::RankStep step = step_from(ids, drafts, added, removed);
+  const auto rows = stride.is_none() ? std::nullopt : std::optional(int32_from(stride, "stride"));
+  const int rank = int32_from(dst, "dst");
+  void* stream = runner == nullptr ? nullptr : current_stream(runner->config().device);
+  const std::optional<dp::MergedBatch> batch = released(group, [&] {
+    if (runner != nullptr) runner->set_stream(stream);
+    return dp::gather_requests(group, runner, step, rows, rank);
+  });
+  if (!batch) return py::none();
+  py::dict drafts_by_id;
+  for (std::size_t i = 0; i < batch->req_ids.size(); ++i) {
+    const TokenIds& own = batch->draft_token_ids[i];
+    if (!own.empty()) drafts_by_id[py::cast(batch->req_ids[i])] = own;
+  }
+  return py::make_tuple(batch->req_ids, drafts_by_id, batch->req_ids_per_rank);
+}
+
 Output merge(const std::vector<Output>& parts) {
   return dp::merge(parts, parts.empty() ? nullptr : current_stream(parts[0].backend->device()));
 }
@@ -69,6 +117,7 @@ void bind_dp(py::module_& module) {
           },
           py::call_guard<py::gil_scoped_release>())
       .def("gather", gather)
+      .def("gather_requests", gather_requests)
       .def("scatter", scatter);
   module.def("merge", merge);
   module.def("split", split);

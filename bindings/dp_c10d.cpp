@@ -1,7 +1,7 @@
-// Apart from the rest of dp's bindings, because torch's headers are slow to compile.
+#include "bindings/dp_c10d.h"
+
 #include <torch/csrc/utils/pybind.h>
 
-#include "bindings/dp.h"
 #include "dp/c10d_collective.h"
 
 namespace samedraw::python {

@@ -1,4 +1,5 @@
-// The runner. Every call releases the GIL, since it may wait for another thread's.
+// The runner, and the sharded one, which has the same calls. Every call releases the GIL, since it
+// may wait for another thread's.
 #include "runner/runner.h"
 
 #include <pybind11/stl.h>
@@ -6,18 +7,34 @@
 #include <unordered_map>
 
 #include "bindings/module.h"
+#include "dp/sharded_runner.h"
 #include "sampling/errors.h"
 
 namespace samedraw::python {
 namespace {
 
+// Holds the one that its runner prepared.
 struct BatchHandle {
-  std::shared_ptr<const Batch> batch;
+  std::shared_ptr<const Batch> batch = {};
+  std::shared_ptr<const dp::ShardedBatch> sharded = {};
 };
 
+auto& batch_of(BatchHandle& handle, const Runner& /*runner*/) { return handle.batch; }
+auto& batch_of(BatchHandle& handle, const dp::ShardedRunner& /*runner*/) { return handle.sharded; }
+
+Held<Logits> logits_for(const Runner& runner, py::handle tensor) {
+  return logits_from(tensor, runner.config().device, runner.config().vocab_size);
+}
+
+Held<dp::RankLogits> logits_for(const dp::ShardedRunner& runner, py::handle tensor) {
+  const int least = runner.layout() == dp::Layout::vocab ? 0 : runner.config().vocab_size;
+  Held<Logits> held = logits_from(tensor, runner.config().device, least);
+  return {{held.view, tensor.attr("size")(1).cast<std::int64_t>()}, std::move(held.tensor)};
+}
+
 // Calls `work` without the GIL, on torch's current stream.
-template <class F>
-auto released(Runner& runner, F work) {
+template <class R, class F>
+auto released(R& runner, F work) {
   const Device device = runner.config().device;
   void* stream = current_stream(device);
   const py::gil_scoped_release no_gil;
@@ -28,20 +45,21 @@ auto released(Runner& runner, F work) {
 Output* output_from(py::handle out) { return out.is_none() ? nullptr : out.cast<Output*>(); }
 
 // The tensors of a `run`.
+template <class R>
 class RunArguments {
  public:
-  RunArguments(const Runner& runner, py::handle logits, py::handle grammar_bitmask,
-               py::handle drafts, bool commit, py::handle out)
-      : logits_(logits_from(logits, runner.config().device, runner.config().vocab_size)),
+  RunArguments(const R& runner, py::handle logits, py::handle grammar_bitmask, py::handle drafts,
+               bool commit, py::handle out)
+      : logits_(logits_for(runner, logits)),
         grammar_(ints_from(grammar_bitmask, "grammar_bitmask", runner.config().device, false)),
         drafts_(ints_from(drafts, "draft_token_ids", runner.config().device, true)),
         options_{grammar_.view, drafts_.view, commit, output_from(out)} {}
 
-  [[nodiscard]] const Logits& logits() const { return logits_.view; }
+  [[nodiscard]] const auto& logits() const { return logits_.view; }
   [[nodiscard]] const RunOptions& options() const { return options_; }
 
  private:
-  Held<Logits> logits_;
+  decltype(logits_for(std::declval<const R&>(), {})) logits_;
   Held<IntMatrix> grammar_;
   Held<IntMatrix> drafts_;
   RunOptions options_;
@@ -63,7 +81,8 @@ void by_entry(const ReqIds& req_ids, py::handle mapping, const char* name, F set
   }
 }
 
-Output step(Runner& runner, py::handle ids, py::handle logits, py::handle grammar_bitmask,
+template <class R>
+Output step(R& runner, py::handle ids, py::handle logits, py::handle grammar_bitmask,
             py::handle drafts, py::handle num_drafts, py::handle logprobs_width, bool commit,
             py::handle out) {
   const ReqIds req_ids(ids);
@@ -74,22 +93,28 @@ Output step(Runner& runner, py::handle ids, py::handle logits, py::handle gramma
                   [&] { return runner.step(req_ids.ids, run.logits(), run.options(), prepare); });
 }
 
-BatchHandle prepare(Runner& runner, py::handle ids, py::handle drafts, py::handle num_drafts,
+template <class R>
+BatchHandle prepare(R& runner, py::handle ids, py::handle drafts, py::handle num_drafts,
                     py::handle logprobs_width, py::handle out) {
   const ReqIds req_ids(ids);
   PrepareOptions options = prepare_options_from(req_ids, drafts, num_drafts, logprobs_width);
   options.out = output_from(out);
-  return {released(runner, [&] { return runner.prepare(req_ids.ids, options); })};
+  BatchHandle handle;
+  batch_of(handle, runner) = released(runner, [&] { return runner.prepare(req_ids.ids, options); });
+  return handle;
 }
 
-Output run(Runner& runner, const BatchHandle& batch, py::handle logits, py::handle grammar_bitmask,
+template <class R>
+Output run(R& runner, BatchHandle& handle, py::handle logits, py::handle grammar_bitmask,
            py::handle drafts, bool commit, py::handle out) {
   const RunArguments arguments(runner, logits, grammar_bitmask, drafts, commit, out);
-  return released(runner,
-                  [&] { return runner.run(batch.batch, arguments.logits(), arguments.options()); });
+  return released(runner, [&] {
+    return runner.run(batch_of(handle, runner), arguments.logits(), arguments.options());
+  });
 }
 
-void add_request(Runner& runner, py::handle id, py::handle prompt, const SamplingParams& params,
+template <class R>
+void add_request(R& runner, py::handle id, py::handle prompt, const SamplingParams& params,
                  py::handle output) {
   const std::string_view req_id = req_id_from(id);
   const TokenIds prompt_ids = token_ids_from(prompt, "prompt_token_ids", true);
@@ -98,7 +123,8 @@ void add_request(Runner& runner, py::handle id, py::handle prompt, const Samplin
 }
 
 // `counts` is None or one row.
-void append(Runner& runner, py::handle ids, py::handle token_ids, py::handle counts) {
+template <class R>
+void append(R& runner, py::handle ids, py::handle token_ids, py::handle counts) {
   const ReqIds req_ids(ids);
   const auto tokens = ints_from(token_ids, "token_ids", runner.config().device, true);
   const auto lengths = ints_from(counts, "counts", runner.config().device, true);
@@ -108,7 +134,8 @@ void append(Runner& runner, py::handle ids, py::handle token_ids, py::handle cou
   released(runner, [&] { runner.append(req_ids.ids, tokens.view, lengths.view.data); });
 }
 
-py::list trace(Runner& runner, py::handle id, py::handle logits, py::handle grammar_bitmask) {
+template <class R>
+py::list trace(R& runner, py::handle id, py::handle logits, py::handle grammar_bitmask) {
   const std::string_view req_id = req_id_from(id);
   const RunArguments arguments(runner, logits, grammar_bitmask, py::none(), false, py::none());
   const auto stages = std::make_shared<std::vector<TracedStage>>(released(runner, [&] {
@@ -121,6 +148,46 @@ py::list trace(Runner& runner, py::handle id, py::handle logits, py::handle gram
         tensor_over(Buffer(stages, nullptr), stage.logits.data(), {std::ssize(stage.logits)}, {})));
   }
   return result;
+}
+
+template <class R>
+py::class_<R> bind_calls(py::module_& module, const char* name) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  return py::class_<R>(module, name)
+      .def("add_request", add_request<R>)
+      .def("step", step<R>)
+      .def("prepare", prepare<R>)
+      .def("run", run<R>)
+      .def("append", append<R>)
+      .def("trace", trace<R>)
+      .def("remove_request",
+           [](R& runner, py::handle id) {
+             released(runner, [&, req_id = req_id_from(id)] { runner.remove_request(req_id); });
+           })
+      .def("truncate",
+           [](R& runner, py::handle id, py::handle output_len) {
+             released(runner,
+                      [&, req_id = req_id_from(id), length = int32_from(output_len, "output_len")] {
+                        runner.truncate(req_id, length);
+                      });
+           })
+      .def("score_prompt",
+           [](R& runner, py::handle id, py::handle logits, py::handle start) {
+             const auto rows = logits_for(runner, logits);
+             released(runner, [&, req_id = req_id_from(id), first = int32_from(start, "start")] {
+               runner.score_prompt(req_id, rows.view, first);
+             });
+           })
+      .def("output_token_ids",
+           [](R& runner, py::handle id) {
+             return released(
+                 runner, [&, req_id = req_id_from(id)] { return runner.output_token_ids(req_id); });
+           })
+      .def("seed", [](const R& runner) { return runner.config().seed; })
+      .def("size", &R::size, no_gil)
+      .def("contains", &R::contains, no_gil)
+      .def("memory_bytes", &R::memory_bytes, no_gil)
+      .def("scratch_bytes", &R::scratch_bytes, no_gil);
 }
 
 }  // namespace
@@ -181,44 +248,19 @@ PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py
 
 void bind_runner(py::module_& module) {
   const py::class_<BatchHandle> batch(module, "Batch");
-  const py::call_guard<py::gil_scoped_release> no_gil;
-  py::class_<Runner>(module, "Runner")
-      .def(py::init([](const py::dict& options) { return Runner(config_from(options)); }))
-      .def("add_request", add_request)
-      .def("step", step)
-      .def("prepare", prepare)
-      .def("run", run)
-      .def("append", append)
-      .def("trace", trace)
-      .def("remove_request",
-           [](Runner& runner, py::handle id) {
-             released(runner, [&, req_id = req_id_from(id)] { runner.remove_request(req_id); });
-           })
-      .def("truncate",
-           [](Runner& runner, py::handle id, py::handle output_len) {
-             released(runner,
-                      [&, req_id = req_id_from(id), length = int32_from(output_len, "output_len")] {
-                        runner.truncate(req_id, length);
-                      });
-           })
-      .def("score_prompt",
-           [](Runner& runner, py::handle id, py::handle logits, py::handle start) {
-             const auto rows =
-                 logits_from(logits, runner.config().device, runner.config().vocab_size);
-             released(runner, [&, req_id = req_id_from(id), first = int32_from(start, "start")] {
-               runner.score_prompt(req_id, rows.view, first);
-             });
-           })
-      .def("output_token_ids",
-           [](Runner& runner, py::handle id) {
-             return released(
-                 runner, [&, req_id = req_id_from(id)] { return runner.output_token_ids(req_id); });
-           })
-      .def("seed", [](const Runner& runner) { return runner.config().seed; })
-      .def("size", &Runner::size, no_gil)
-      .def("contains", &Runner::contains, no_gil)
-      .def("memory_bytes", &Runner::memory_bytes, no_gil)
-      .def("scratch_bytes", &Runner::scratch_bytes, no_gil);
+  bind_calls<Runner>(module, "Runner").def(py::init([](const py::dict& options) {
+    return Runner(config_from(options));
+  }));
+  bind_calls<dp::ShardedRunner>(module, "ShardedRunner")
+      .def(py::init(
+          [](const py::dict& options, std::shared_ptr<dp::Group> group, std::string_view layout) {
+            RunnerConfig config = config_from(options);
+            const py::gil_scoped_release no_gil;
+            return dp::ShardedRunner(std::move(config), std::move(group), dp::parse_layout(layout));
+          }))
+      .def("owner", [](const dp::ShardedRunner& runner, py::handle id) {
+        return runner.owner(req_id_from(id));
+      });
 }
 
 }  // namespace samedraw::python

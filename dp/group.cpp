@@ -30,7 +30,7 @@ struct Route {
 
   void write(const Parcel& parcel, std::byte* message) const {
     std::copy_n(parcel.data.get(), host_at, message);
-    std::ranges::copy(parcel.host, message + host_at);
+    std::copy(parcel.host.begin(), parcel.host.end(), message + host_at);
   }
 };
 
@@ -49,7 +49,7 @@ Bytes write_frames(const Bytes& header, std::span<const std::shared_ptr<const Pa
     std::byte* frame = &frames[rank * kFrameBytes];
     Sizes sizes = sizes_of(parcels[rank]);
     sizes.needs = needs;
-    std::memcpy(std::ranges::copy(header, frame).out, &sizes, sizeof sizes);
+    std::memcpy(std::copy(header.begin(), header.end(), frame), &sizes, sizeof sizes);
     const Route route(sizes, header.size(), on_host);
     if (parcels[rank] && route.in_frame())
       route.write(*parcels[rank], frame + route.start_in_frame);
@@ -182,7 +182,8 @@ std::vector<Parcel> Group::exchange(std::string_view call,
     prepare(round);
     for (const auto& parcel : round.parcels_) {
       const Sizes sizes = sizes_of(parcel);
-      check_range("the bytes sent to one rank", std::max(sizes.host, sizes.data), 0,
+      check_range("the bytes sent to one rank",
+                  static_cast<long long>(std::max(sizes.host, sizes.data)), 0,
                   static_cast<long long>(options_.max_parcel_bytes));
     }
     for (const Term& term : round.terms_) header.terms.push_back(term.value);
@@ -190,6 +191,9 @@ std::vector<Parcel> Group::exchange(std::string_view call,
     const bool refused = dynamic_cast<const std::invalid_argument*>(&error) != nullptr;
     header = {options_.version, refused ? Status::refused : Status::failed, error.what()};
     round = Round(size());
+  } catch (...) {
+    abandon("the call was interrupted", Status::failed);
+    throw;
   }
   const Bytes written = write_header(header);
   const Buffer received = swap_frames(write_frames(written, round.parcels_, on_host));

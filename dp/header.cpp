@@ -24,11 +24,13 @@ std::string shortened(std::string_view text, std::size_t most) {
 }
 
 void check_statuses(std::span<const Header> headers) {
-  const auto failed = std::ranges::find_if(
-      headers, [](const Header& header) { return header.status != Status::ready; });
+  const auto failed = std::find_if(headers.begin(), headers.end(), [](const Header& header) {
+    return header.status != Status::ready;
+  });
   if (failed == headers.end()) return;
-  const bool everywhere = std::ranges::all_of(
-      headers, [&](const Header& header) { return header.error == failed->error; });
+  const bool everywhere = std::all_of(headers.begin(), headers.end(), [&](const Header& header) {
+    return header.error == failed->error;
+  });
   const std::string message =
       everywhere ? failed->error : concat("rank ", failed - headers.begin(), ": ", failed->error);
   if (failed->status == Status::refused) refuse(message);

@@ -27,7 +27,7 @@ std::shared_ptr<Backend> backend_beside(const Output& output, void* stream) {
 }
 
 bool all_stateless(std::span<const Output> parts) {
-  return std::ranges::all_of(parts, [](const Output& part) {
+  return std::all_of(parts.begin(), parts.end(), [](const Output& part) {
     return part.manifest->stateless || part.manifest->entries.empty();
   });
 }
@@ -71,7 +71,7 @@ Output join(const std::shared_ptr<Backend>& backend, std::span<const Output> par
   std::vector<Pick> picks;
   int columns = 0;
   for (const Output& part : parts) {
-    std::ranges::copy(all_of(part), std::back_inserter(picks));
+    for (const Pick& pick : all_of(part)) picks.push_back(pick);
     columns = std::max(columns, part.manifest->shape.columns);
   }
   Output joined = assemble(backend, parts[0].manifest->vocab_size, picks, columns);

@@ -164,9 +164,10 @@ Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
   manifest->entries.reserve(picks.size());
   std::vector<ScoresMove> moves;
   for (const Pick& pick : picks) add_entry(*manifest, pick, moves);
-  manifest->stateless = !picks.empty() && std::ranges::all_of(picks, [](const Pick& pick) {
-    return pick.from != nullptr && pick.from->manifest->stateless;
-  });
+  manifest->stateless =
+      !picks.empty() && std::all_of(picks.begin(), picks.end(), [](const Pick& pick) {
+        return pick.from != nullptr && pick.from->manifest->stateless;
+      });
   Output output{backend, backend->allocate(block_bytes(*manifest)), manifest};
   if (picks.empty()) return output;
 

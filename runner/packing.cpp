@@ -204,7 +204,7 @@ Output from_bytes(ByteSpan bytes) {
   constexpr std::string_view kSubject = "the saved output";
   Reader reader(bytes, kSubject);
   if (bytes.size() < kMagic.size() ||
-      !std::ranges::equal(reader.raw(kMagic.size()), std::as_bytes(std::span(kMagic)))) {
+      std::memcmp(reader.raw(kMagic.size()).data(), kMagic.data(), kMagic.size()) != 0) {
     refuse("these bytes are not a saved samedraw output");
   }
   if (const int format = reader.number("its format", 1, INT32_MAX); format > kFormat) {

@@ -64,6 +64,16 @@ struct Runner::State {
     backend->reserve({config.vocab_size});
   }
 
+  std::vector<int> slots_to_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
+                                   const std::int32_t* counts) {
+    std::vector<int> slots = requests.slots_of(req_ids);
+    if (token_ids.rows != std::ssize(slots))
+      refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
+    check_range("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
+    if (backend->on_host()) check_appended(slots, token_ids, counts, config.vocab_size);
+    return slots;
+  }
+
   RunnerConfig config;
   std::shared_ptr<Backend> backend;
   RequestTable requests;
@@ -112,11 +122,7 @@ void Runner::append(const std::vector<ReqId>& req_ids, const IntMatrix& token_id
   const std::scoped_lock lock(state_->turn);
   RequestTable& requests = state_->requests;
   Backend& backend = *state_->backend;
-  const std::vector<int> slots = requests.slots_of(req_ids);
-  if (token_ids.rows != std::ssize(slots))
-    refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
-  check_range("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
-  if (backend.on_host()) check_appended(slots, token_ids, counts, config().vocab_size);
+  const std::vector<int> slots = state_->slots_to_append(req_ids, token_ids, counts);
   if (slots.empty()) return;
   state_->stepper.unstage();
   for (const int slot : slots) {
@@ -139,6 +145,19 @@ void Runner::truncate(std::string_view req_id, int output_len) {
   const int length = prompt_length + output_len;
   state_->backend->run(UpdateJob{requests.slots(), 1, nullptr, {}, nullptr, slot, length});
   record.length_bound = length + record.last_reserved;
+}
+
+void Runner::check_run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
+                       const RunOptions& options) const {
+  const std::scoped_lock lock(state_->turn);
+  if (!batch) refuse("run needs a batch from prepare");
+  state_->stepper.check_run(*batch, logits, options);
+}
+
+void Runner::check_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
+                          const std::int32_t* counts) const {
+  const std::scoped_lock lock(state_->turn);
+  state_->slots_to_append(req_ids, token_ids, counts);
 }
 
 void Runner::score_prompt(std::string_view req_id, const Logits& logits, int start) {

@@ -79,6 +79,12 @@ class Runner {
   // Leaves the request as if it were added with its first `output_len` output tokens.
   void truncate(std::string_view req_id, int output_len);
 
+  // These throw what `run` and `append` would, so that ranks can agree before any of them acts.
+  void check_run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
+                 const RunOptions& options) const;
+  void check_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
+                    const std::int32_t* counts) const;
+
   // Takes the logits at prompt positions `start` onward, for `prompt_logprobs`.
   void score_prompt(std::string_view req_id, const Logits& logits, int start);
 

@@ -11,29 +11,6 @@
 namespace samedraw {
 namespace {
 
-void check_drafts(const std::vector<ReqId>& req_ids, const PrepareOptions& options,
-                  int vocab_size) {
-  if (!options.draft_token_ids.empty() && !options.num_drafts.empty()) {
-    refuse("num_drafts goes with drafts in a tensor, not with drafts in lists");
-  }
-  const std::size_t given = std::max(options.draft_token_ids.size(), options.num_drafts.size());
-  if (given != 0 && given != req_ids.size()) {
-    refuse("drafts are given for ", given, " requests, but req_ids has ", req_ids.size());
-  }
-  for (const TokenIds& drafts : options.draft_token_ids)
-    check_token_ids("draft_token_ids", drafts, vocab_size);
-}
-
-int count_drafts(const PrepareOptions& options, std::size_t entry, bool idle) {
-  std::int64_t count = 0;
-  if (!options.draft_token_ids.empty()) count = std::ssize(options.draft_token_ids[entry]);
-  if (!options.num_drafts.empty()) count = options.num_drafts[entry];
-  check_range("a request's number of drafts", count, 0, kMaxDrafts);
-  if (idle && count > 0)
-    refuse("entry ", entry, " of req_ids is an idle row, which cannot have drafts");
-  return static_cast<int>(count);
-}
-
 void set_width(TableShape& shape, int width) {
   check_range("logprobs_width", width, 0, kMaxVocabSize);
   if (1 + width < shape.columns) {
@@ -74,6 +51,29 @@ void check_out(const Output* out, const Backend& backend) {
 }
 
 }  // namespace
+
+void check_drafts(const std::vector<ReqId>& req_ids, const PrepareOptions& options,
+                  int vocab_size) {
+  if (!options.draft_token_ids.empty() && !options.num_drafts.empty()) {
+    refuse("num_drafts goes with drafts in a tensor, not with drafts in lists");
+  }
+  const std::size_t given = std::max(options.draft_token_ids.size(), options.num_drafts.size());
+  if (given != 0 && given != req_ids.size()) {
+    refuse("drafts are given for ", given, " requests, but req_ids has ", req_ids.size());
+  }
+  for (const TokenIds& drafts : options.draft_token_ids)
+    check_token_ids("draft_token_ids", drafts, vocab_size);
+}
+
+int count_drafts(const PrepareOptions& options, std::size_t entry, bool idle) {
+  std::int64_t count = 0;
+  if (!options.draft_token_ids.empty()) count = std::ssize(options.draft_token_ids[entry]);
+  if (!options.num_drafts.empty()) count = options.num_drafts[entry];
+  check_range("a request's number of drafts", count, 0, kMaxDrafts);
+  if (idle && count > 0)
+    refuse("entry ", entry, " of req_ids is an idle row, which cannot have drafts");
+  return static_cast<int>(count);
+}
 
 Stepper::Stepper(const RunnerConfig& config, std::shared_ptr<Backend> backend,
                  RequestTable& requests)

@@ -17,6 +17,11 @@ struct Batch {
   const void* owner = nullptr;
 };
 
+// Refuses drafts that do not go with `req_ids`.
+void check_drafts(const std::vector<ReqId>& req_ids, const PrepareOptions& options, int vocab_size);
+// An entry's number of drafts, checked.
+int count_drafts(const PrepareOptions& options, std::size_t entry, bool idle);
+
 class Stepper {
  public:
   Stepper(const RunnerConfig& config, std::shared_ptr<Backend> backend, RequestTable& requests);
@@ -25,13 +30,13 @@ class Stepper {
                                        const PrepareOptions& options);
   Output run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
              const RunOptions& options, float* trace = nullptr);
+  void check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const;
 
   // The room that the staged batch was given may be gone.
   void unstage() { staged_.reset(); }
   [[nodiscard]] std::size_t memory_bytes() const { return staging_bytes_; }
 
  private:
-  void check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const;
   void stage(const std::shared_ptr<const Batch>& batch);
   [[nodiscard]] std::shared_ptr<const Manifest> current_manifest(const Batch& batch) const;
   [[nodiscard]] Buffer output_memory(std::size_t bytes, const Output* given) const;

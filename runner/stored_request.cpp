@@ -50,6 +50,8 @@ int count_tokens(const Slot& slot, int length, int vocab_size) {
   return size;
 }
 
+}  // namespace
+
 void check_request(const RunnerConfig& config, std::size_t prompt_length,
                    const SamplingParams& params, std::span<const std::int32_t> output) {
   params.validate(config.vocab_size);
@@ -62,8 +64,6 @@ void check_request(const RunnerConfig& config, std::size_t prompt_length,
     refuse("thinking_token_budget needs a runner with think_start_ids and think_end_ids");
   }
 }
-
-}  // namespace
 
 StoredRequest::StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend> backend,
                              std::string_view id, std::span<const std::int32_t> prompt,

@@ -6,6 +6,10 @@
 
 namespace samedraw {
 
+// Refuses a request that a runner with this configuration cannot hold.
+void check_request(const RunnerConfig& config, std::size_t prompt_length,
+                   const SamplingParams& params, std::span<const std::int32_t> output);
+
 class StoredRequest {
  public:
   // Checks the request and uploads its arrays. `position` overrides that of the next draw.

@@ -1,10 +1,7 @@
 """Turns logits into tokens and logprobs, with the same draw on any batch, rank and device."""
 
-from samedraw import transformers
+from samedraw import dp, transformers
 from samedraw._extension import Info, __version__, info
-
-# isort: split
-from samedraw import dp
 from samedraw.explain import Explanation, explain
 from samedraw.lists import Lists, TokenLogprobs
 from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output

@@ -95,10 +95,13 @@ class Runner:
             think_end_ids=think_end_ids,
             think_closing_ids=think_closing_ids,
         )
-        self._native = _C.Runner(options)
+        self._native = self._make_native(options)
         self.vocab_size = int(vocab_size)
         self.max_num_reqs = int(max_num_reqs)
         self.device = torch.device(options["device"])
+
+    def _make_native(self, options: dict[str, Any]) -> _C.Runner:
+        return _C.Runner(options)
 
     @property
     def seed(self) -> int:

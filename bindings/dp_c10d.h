@@ -1,0 +1,12 @@
+// Apart from the rest of dp's bindings, because torch's headers are slow to compile.
+#pragma once
+
+#include "bindings/tensors.h"
+#include "dp/collective.h"
+
+namespace samedraw::python {
+
+// Moves the memory of `device` over a torch.distributed.ProcessGroup.
+std::shared_ptr<dp::Collective> collective_from(py::handle process_group, Device device);
+
+}  // namespace samedraw::python

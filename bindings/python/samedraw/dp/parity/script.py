@@ -1,0 +1,201 @@
+"""A long seeded run in which requests arrive, finish, fail and move, with one runner's results."""
+
+import dataclasses
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samedraw.dp.merged_batch import NewRequest
+from samedraw.dp.parity.drivers import Sampler
+from samedraw.lists import Lists
+from samedraw.params import SamplingParams
+from samedraw.runner import Runner
+
+LEAST_VOCAB_SIZE = 16
+_MAX_REQUESTS = 12
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+_SETTINGS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    {"temperature": 20, "top_p": 0.5},
+    {"min_p": 0.05, "return_sampling_mask": True},
+    {"return_sampling_mask": True, "max_kept_tokens": 3},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.25},
+    {"logit_bias": {1: 9.0, 2: 9.0}, "stop_token_ids": [2], "min_tokens": 2},
+    {"bad_words_token_ids": [[3], [1, 1]], "no_repeat_ngram_size": 2},
+    {"dry_multiplier": 0.8, "xtc_probability": 0.5, "typical_p": 0.9},
+    {"logprobs": 0},
+    {"logprobs": 5, "return_entropy": True},
+    {"logprobs": -1, "top_k": 7, "logprobs_mode": "processed_logprobs"},
+    {"logprob_token_ids": [0, 5], "logprobs_mode": "raw_logits"},
+    {"prompt_logprobs": 2},
+)
+
+
+class Step(NamedTuple):
+    """A row of logits is named by its seed. The changes come first, removals before arrivals."""
+
+    removed: list[str]
+    added: list[NewRequest]
+    prompt_rows: dict[str, list[int]]
+    req_ids: list[str | None]
+    drafts: dict[str, list[int]]
+    rows: list[int]
+    dtype: torch.dtype
+    grammar: bool
+
+
+@dataclass
+class Script:
+    """The steps, and the lists that a single runner on the CPU gave for each."""
+
+    vocab_size: int
+    seed: int
+    steps: list[Step] = field(default_factory=list)
+    expected: list[Lists] = field(default_factory=list)
+
+    def options(self) -> dict[str, Any]:
+        """Return `Runner`'s arguments, all but the device."""
+        return {
+            "vocab_size": self.vocab_size,
+            "max_num_reqs": _MAX_REQUESTS,
+            "eos_token_ids": [0],
+            "seed": self.seed,
+        }
+
+    def differences(self, sampler: Sampler) -> Iterator[str]:
+        """Play every step, and describe each one whose lists are not as expected."""
+        for number, (step, expected) in enumerate(zip(self.steps, self.expected, strict=True)):
+            self.change(sampler, step)
+            lists = self.sample(sampler, step)
+            if lists != expected:
+                yield f"step {number}: {first_difference(lists, expected, 'lists')}"
+
+    def change(self, sampler: Sampler, step: Step) -> None:
+        for req_id in step.removed:
+            sampler.remove_request(req_id)
+        for request in step.added:
+            sampler.add_request(*request)
+        for req_id, rows in step.prompt_rows.items():
+            sampler.score_prompt(req_id, self._logits(rows).to(sampler.device, step.dtype), 0)
+
+    def sample(self, sampler: Sampler, step: Step) -> Lists:
+        logits = self._logits(step.rows).to(sampler.device, step.dtype)
+        bitmask = self._bitmask(step.rows).to(sampler.device) if step.grammar else None
+        return sampler.step(step.req_ids, logits, bitmask, draft_token_ids=step.drafts).tolists()
+
+    def _logits(self, rows: list[int]) -> Tensor:
+        """Small multiples of 1/8, which every host computes alike and every dtype holds exactly."""
+        logits = np.empty((len(rows), self.vocab_size), np.float32)
+        for row, seed in zip(logits, rows, strict=True):
+            rng = np.random.default_rng(seed)
+            row[:] = rng.integers(-64, 32, self.vocab_size, np.int8) / 8
+            row[rng.integers(0, self.vocab_size, 12)] = rng.integers(32, 128, 12) / 8
+            if seed % 10 == 0:
+                row[:: 1 if seed % 70 == 0 else 3] = np.nan
+        return torch.from_numpy(logits)
+
+    def _bitmask(self, rows: list[int]) -> Tensor:
+        words = np.empty((len(rows), (self.vocab_size + 31) // 32), np.int32)
+        for row, seed in zip(words, rows, strict=True):
+            row[:] = np.random.default_rng(seed).integers(-(2**31), 2**31, len(row))
+        return torch.from_numpy(words)
+
+
+class _Author:
+    """Writes each step from what the single runner has given so far."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.rng = random.Random(script.seed)
+        self.runner = Runner(**script.options())
+        self.requests: dict[str, NewRequest] = {}
+        self.finished: set[str] = set()
+        self.arrivals = 0
+
+    def write_step(self) -> None:
+        rng, script = self.rng, self.script
+        # Some finished requests stay, and are stepped again as an engine that runs ahead would.
+        done = [i for i in self.requests if i in self.finished and rng.random() < 0.7]
+        moved = [i for i in self.requests if i not in self.finished and rng.random() < 0.1]
+        for req_id in done:
+            del self.requests[req_id]
+        added = [
+            self.requests[i]._replace(output_token_ids=self.runner.output_token_ids(i))
+            for i in moved
+        ]
+        room = _MAX_REQUESTS - len(self.requests)
+        added += [self._arrive() for _ in range(min(room, rng.choice([0, 0, 1, 1, 5])))]
+        prompt_rows = {
+            request.req_id: self._rows(len(list(request.prompt_token_ids)))
+            for request in added
+            if request.params.prompt_logprobs is not None and not request.output_token_ids
+        }
+        dtype, grammar = rng.choice(_DTYPES), rng.random() < 0.2
+        step = Step(done + moved, added, prompt_rows, [], {}, [], dtype, grammar)
+        script.change(self.runner, step)
+
+        share = rng.choice([0, 0.15, 0.8, 1, 1, 1])
+        step.req_ids.extend(i for i in self.requests if rng.random() < share)
+        step.req_ids.extend([None] * rng.choice([0, 0, 2]))
+        rng.shuffle(step.req_ids)
+        for entry in step.req_ids:
+            rows = self._rows(1 if entry is None else rng.choice([1, 1, 1, 2, 4]))
+            step.rows.extend(rows)
+            if entry is not None and len(rows) > 1:
+                step.drafts[entry] = self._drafts(entry, rows)
+        lists = script.sample(self.runner, step)
+        ends = zip(lists.req_ids, lists.finish_reasons, strict=True)
+        self.finished.update(req_id for req_id, reason in ends if reason)
+        script.steps.append(step)
+        script.expected.append(lists)
+
+    def _rows(self, count: int) -> list[int]:
+        return [self.rng.getrandbits(32) for _ in range(count)]
+
+    def _arrive(self) -> NewRequest:
+        rng = self.rng
+        fields = {"max_tokens": rng.randint(1, 16), "seed": rng.choice([None, rng.getrandbits(63)])}
+        for setting in rng.sample(_SETTINGS, rng.randint(0, 4)):
+            fields |= setting
+        prompt = [rng.randrange(self.script.vocab_size) for _ in range(rng.randint(1, 6))]
+        self.arrivals += 1
+        request = NewRequest(f"request-{self.arrivals}", prompt, SamplingParams(**fields))
+        self.requests[request.req_id] = request
+        return request
+
+    def _drafts(self, req_id: str, rows: list[int]) -> list[int]:
+        """The first draft is the token that will be drawn, unless a grammar intervenes."""
+        peek = self.runner.step([req_id], self.script._logits(rows[:1]), commit=False)
+        guesses = [self.rng.randrange(self.script.vocab_size) for _ in rows[2:]]
+        return [int(peek.sampled_token_ids[0, 0]), *guesses]
+
+
+def write_script(vocab_size: int, num_steps: int, seed: int) -> Script:
+    author = _Author(Script(vocab_size, seed))
+    for _ in range(num_steps):
+        author.write_step()
+    return author.script
+
+
+def first_difference(got: Any, expected: Any, path: str) -> str:
+    """Name the innermost place where two values that are not equal first differ."""
+    parts: list[tuple[Any, Any, str]] = []
+    if dataclasses.is_dataclass(got) and type(got) is type(expected):
+        names = [item.name for item in dataclasses.fields(got)]
+        parts = [(getattr(got, name), getattr(expected, name), f".{name}") for name in names]
+    elif isinstance(got, dict) and isinstance(expected, dict):
+        parts = [(got.get(key), expected.get(key), f"[{key!r}]") for key in got | expected]
+    elif isinstance(got, list) and isinstance(expected, list):
+        if len(got) != len(expected):
+            return f"{path} has {len(got)} items, but should have {len(expected)}"
+        parts = [(item, expected[i], f"[{i}]") for i, item in enumerate(got)]
+    for part, expected_part, place in parts:
+        if part != expected_part:
+            return first_difference(part, expected_part, path + place)
+    return f"{path} is {got!r:.200}, but should be {expected!r:.200}"

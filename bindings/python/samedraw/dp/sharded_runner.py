@@ -1,0 +1,97 @@
+"""A runner whose requests are shared out among the ranks of a group."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast, get_args
+
+import torch
+from torch import Tensor
+
+from samedraw import _C
+from samedraw.dp.group import AnyGroup, as_group
+from samedraw.runner import Runner, TokenIds
+
+Layout = Literal["rows", "replicated", "vocab"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _together(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def call(self: "ShardedRunner", *args: Any, **kwargs: Any) -> Any:
+        with self.group.together():
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, call)
+
+
+class ShardedRunner(Runner):
+    """Has `Runner`'s arguments and methods, and samples each request once, on its owner.
+
+    Every rank makes the same calls with the same request ids, and gets the whole result in the
+    order given. If a call is bad on any rank, or the ranks disagree, all of them raise before any
+    request changes. Rank 0's seed is everyone's. `len`, `in`, `owner` and the sizes of memory,
+    which are this rank's, involve no other rank.
+
+    Args:
+        group: By default torch's default group.
+        layout: What this rank's logits are. "rows": its own requests' rows, in the order given.
+            "replicated": all rows. "vocab": all rows, but only its equal slice of the padded
+            columns. A grammar bitmask has a whole row for each of these rows.
+    """
+
+    _native: _C.ShardedRunner
+
+    def __init__(
+        self,
+        vocab_size: int,
+        max_num_reqs: int = 256,
+        device: str | torch.device = "cpu",
+        eos_token_ids: TokenIds | int | None = (),
+        seed: int | None = None,
+        *,
+        group: AnyGroup = None,
+        layout: Layout = "rows",
+        **options: Any,
+    ) -> None:
+        self.group = as_group(group)
+        self.layout = layout
+        with self.group.together():
+            super().__init__(vocab_size, max_num_reqs, device, eos_token_ids, seed, **options)
+
+    def _make_native(self, options: dict[str, Any]) -> _C.ShardedRunner:
+        group = self.group.native(torch.device(options["device"]))
+        return _C.ShardedRunner(options, group, str(self.layout))
+
+    def owner(self, req_id: str) -> int:
+        """Return the rank that had the fewest requests when this one came. It never changes."""
+        return self._native.owner(req_id)
+
+    add_request = _together(Runner.add_request)
+    remove_request = _together(Runner.remove_request)
+    step = _together(Runner.step)
+    prepare = _together(Runner.prepare)
+    run = _together(Runner.run)
+    append = _together(Runner.append)
+    truncate = _together(Runner.truncate)
+    output_token_ids = _together(Runner.output_token_ids)
+
+    @_together
+    def score_prompt(self, req_id: str, logits: Tensor | None, start: int = 0) -> None:
+        """As in `Runner`. Except in the "vocab" layout, all ranks but the owner may pass None."""
+        super().score_prompt(req_id, self._or_no_rows(req_id, logits), start)
+
+    @_together
+    def trace(
+        self, req_id: str, logits: Tensor | None, grammar_bitmask: Tensor | None = None
+    ) -> list[tuple[str, Tensor]]:
+        """As in `Runner`. Except in the "vocab" layout, all ranks but the owner may pass None."""
+        return super().trace(req_id, self._or_no_rows(req_id, logits), grammar_bitmask)
+
+    def _or_no_rows(self, req_id: str, logits: Tensor | None) -> Tensor:
+        if logits is not None:
+            return logits
+        if self.layout == "vocab" or self.owner(req_id) == self.group.rank:
+            raise TypeError(f"this rank must pass its logits for request {req_id!r}")
+        return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)

@@ -1,0 +1,66 @@
+// How a step's logits are spread over the ranks, and how each rank comes by the rows it samples.
+#pragma once
+
+#include <array>
+
+#include "dp/group.h"
+
+namespace samedraw::dp {
+
+// What one rank's logits are.
+enum class Layout : std::uint8_t {
+  rows,        // its own requests' rows, in the order given
+  replicated,  // all rows
+  vocab,       // all rows, but only its equal slice of the padded columns
+};
+
+inline constexpr std::array<std::string_view, 3> kLayoutNames = {"rows", "replicated", "vocab"};
+
+Layout parse_layout(std::string_view name);
+
+// Only `Layout::vocab` needs `columns`: rank r has those from r * columns onward.
+struct RankLogits : Logits {
+  std::int64_t columns = 0;
+};
+
+using RowNumbers = std::vector<std::int64_t>;
+
+// A copy of some rows of a matrix, which may be absent.
+class TakenRows {
+ public:
+  TakenRows() = default;
+  TakenRows(Backend& backend, const IntMatrix& matrix, const RowNumbers& rows);
+
+  [[nodiscard]] const IntMatrix& matrix() const { return matrix_; }
+
+ private:
+  Buffer buffer_;
+  IntMatrix matrix_;
+};
+
+// Turns slices of every row into whole rows on their owners, with one all-to-all. Padding stays
+// where it is, and so do the rows that no rank owns.
+class VocabExchange {
+ public:
+  // Checks `slice`, has the round agree on its form, and packs it. `rows_of` is by rank.
+  VocabExchange(Group& group, Round& round, const RankLogits& slice, int vocab_size,
+                std::span<const RowNumbers> rows_of);
+
+  // This rank's whole rows, which `run` fills.
+  [[nodiscard]] const Logits& logits() const { return whole_; }
+  // Every rank calls this once the round has passed.
+  void run();
+
+ private:
+  [[nodiscard]] std::size_t row_bytes(int rank) const;
+
+  Group& group_;
+  std::int64_t columns_;
+  Logits whole_;
+  Buffer whole_memory_;
+  Buffer packed_;
+  std::vector<ByteSpan> sends_;
+  std::size_t rows_moved_ = 0;
+};
+
+}  // namespace samedraw::dp

@@ -1,0 +1,44 @@
+#include "dp/nccl_collective.h"
+
+namespace samedraw::dp {
+namespace {
+
+void check(ncclResult_t result) {
+  if (result != ncclSuccess) {
+    throw std::runtime_error(concat("NCCL failed: ", ncclGetErrorString(result)));
+  }
+}
+
+}  // namespace
+
+NcclCollective::NcclCollective(ncclComm_t communicator) : communicator_(communicator) {
+  if (communicator == nullptr) refuse("the NCCL communicator is null");
+  check(ncclCommUserRank(communicator, &rank_));
+  check(ncclCommCount(communicator, &size_));
+}
+
+void NcclCollective::all_to_all(const Transfer& transfer) {
+  ncclResult_t result = ncclSuccess;
+  check(ncclCommGetAsyncError(communicator_, &result));
+  check(result);
+  auto* stream = static_cast<cudaStream_t>(transfer.stream);
+  std::byte* next = transfer.received;
+  check(ncclGroupStart());
+  for (int peer = 0; peer < size_ && result == ncclSuccess; ++peer) {
+    const ByteSpan sent = transfer.sends[peer];
+    const std::size_t expected = transfer.received_bytes[peer];
+    if (!sent.empty()) {
+      result = ncclSend(sent.data(), sent.size(), ncclUint8, peer, communicator_, stream);
+    }
+    if (expected > 0 && result == ncclSuccess) {
+      result = ncclRecv(next, expected, ncclUint8, peer, communicator_, stream);
+    }
+    next += expected;
+  }
+  // The group is closed even after an error, or it would swallow the thread's later NCCL calls.
+  const ncclResult_t closed = ncclGroupEnd();
+  check(result);
+  check(closed);
+}
+
+}  // namespace samedraw::dp

@@ -1,0 +1,14 @@
+// A request's parameters as bytes, for ranks of the same version.
+#pragma once
+
+#include "runner/wire.h"
+#include "sampling/params.h"
+
+namespace samedraw::dp {
+
+// Of logits processors it writes only how many there are, and `read_params` refuses any.
+void write_params(Writer& writer, const SamplingParams& params);
+// The values are not yet validated.
+SamplingParams read_params(Reader& reader);
+
+}  // namespace samedraw::dp

@@ -1,0 +1,48 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from samedraw.cli import main
+from samedraw.dp import parity
+
+SMALL = ["parity", "--steps", "12", "--vocab-size", "100", "--device", "cpu"]
+
+
+def test_alone_it_starts_ranks_and_prints_a_row_for_each_layout(capsys):
+    assert main([*SMALL, "--ranks", "3"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:-1]]
+    assert [row[0] for row in rows] == ["gather", "merged", "rows", "replicated", "vocab"]
+    assert {(*row[1:5], row[-1]) for row in rows} == {("cpu", "gloo", "3", "12", "same")}
+
+
+def test_a_difference_is_printed_and_fails_the_command(capsys, monkeypatch):
+    script = parity.write_script(100, 12, 0)
+    script.expected[3].errors["ghost"] = "boo"
+    monkeypatch.setattr(parity, "write_script", lambda *_: script)
+    assert main([*SMALL, "--layout", "vocab"]) == 1
+    printed = capsys.readouterr().out
+    assert "DIFFERS" in printed
+    assert "in vocab on cpu: rank 0, step 3: lists.errors['ghost'] is None" in printed
+
+
+def test_under_torchrun_only_rank_0_prints():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launch, "-m", "samedraw", *SMALL, "--json"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert [(row["ranks"], row["difference"]) for row in json.loads(done.stdout)] == [(2, None)] * 5
+
+
+@pytest.mark.parametrize("flags", [["--vocab-size", "3"], ["--ranks", "0"], ["--layout", "x"]])
+def test_a_bad_flag_gets_one_line_that_names_it(flags, capsys):
+    assert main(["parity", *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert flags[0] in line
