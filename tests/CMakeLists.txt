@@ -15,3 +15,5 @@ endfunction()
 samedraw_add_test(golden_test runner/golden_test.cpp)
 target_compile_definitions(golden_test PRIVATE
   SAMEDRAW_GOLDEN_FILE="${CMAKE_CURRENT_SOURCE_DIR}/golden.txt")
+
+samedraw_add_test(dp_test dp/dp_test.cpp)

@@ -9,7 +9,7 @@ from dp.processes import on_ranks
 from reference.compare import Tally, check
 from reference.engine import Engine
 from reference.scenarios import Scenario
-from samedraw import dp
+from samedraw import dp, info
 from samedraw.dp import parity
 from samedraw.dp.parity.drivers import DRIVERS
 from samedraw.dp.parity.script import first_difference, write_script
@@ -29,7 +29,7 @@ def test_every_layout_gives_one_runners_lists_over_a_long_run(size, script):
     assert on_ranks(size, differences, script) == [dict.fromkeys(DRIVERS)] * size
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(not (info()["nccl"] and torch.cuda.is_available()), reason="NCCL needs a GPU")
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
 def test_every_layout_on_nccl_gives_the_cpus_lists(backend, script):
     size = torch.cuda.device_count()
