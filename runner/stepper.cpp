@@ -234,12 +234,16 @@ Output Stepper::run(const std::shared_ptr<const Batch>& batch, const Logits& log
   const Buffer processed =
       batch->processed_rows > 0 ? run_processors(*backend_, requests_, *batch, job) : nullptr;
   out.manifest = current_manifest(*batch);
+  for (const int slot : batch->slots) {
+    if (slot >= 0) requests_.record(slot)->request.share_prompt_scores();
+  }
   if (job.num_entries > 0) backend_->run(job);
 
-  const bool committed = options.commit && !capturing;
-  if (committed) staged_.reset();
-  for (const int slot : batch->slots) {
-    if (slot >= 0) requests_.record(slot)->request.hand_over_prompt_scores(committed);
+  if (options.commit && !capturing) {
+    staged_.reset();
+    for (const int slot : batch->slots) {
+      if (slot >= 0) requests_.record(slot)->request.deliver_prompt_scores();
+    }
   }
   if (options.out != nullptr) *options.out = out;
   return out;

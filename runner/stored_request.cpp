@@ -185,10 +185,16 @@ void StoredRequest::reset_prompt_scores() {
       Scores{backend_, std::move(buffer), vocab_size_, prompt_ask_, shape}));
 }
 
-void StoredRequest::hand_over_prompt_scores(bool delivered) {
+void StoredRequest::share_prompt_scores() {
   if (!info_->prompt_scores) return;
+  auto info = std::make_shared<RequestInfo>(*info_);
+  info->prompt_scores = nullptr;
+  info_once_delivered_ = std::move(info);
   prompt_scores_shared_ = true;
-  if (delivered) set_prompt_scores(nullptr);
+}
+
+void StoredRequest::deliver_prompt_scores() noexcept {
+  if (info_->prompt_scores) info_ = std::move(info_once_delivered_);
 }
 
 void StoredRequest::score_prompt(const Logits& logits, int start) {

@@ -34,8 +34,10 @@ class StoredRequest {
   [[nodiscard]] bool wants_prompt_scores() const { return prompt_ask_.logprobs; }
   // Starts with no token scored.
   void reset_prompt_scores();
-  // After a step: its output shares the scores, and if it was committed they are delivered.
-  void hand_over_prompt_scores(bool delivered);
+  // Before a step, whose output will share the scores.
+  void share_prompt_scores();
+  // After that step, if it was committed. Nothing may fail by then, or its tokens would be lost.
+  void deliver_prompt_scores() noexcept;
 
  private:
   void upload_history(const Slot& host_slot, std::span<const std::int32_t> prompt,
@@ -59,6 +61,7 @@ class StoredRequest {
   Buffer prompt_named_ids_;
   int first_scored_ = 1;
   bool prompt_scores_shared_ = false;
+  std::shared_ptr<const RequestInfo> info_once_delivered_;
 };
 
 // Copies host values to a new buffer.
