@@ -1,9 +1,18 @@
-find_package(GTest)
-if(NOT GTest_FOUND)
-  message(WARNING "GoogleTest was not found (on Debian: apt-get install libgtest-dev libgmock-dev)")
-  return()
+set(SAMEDRAW_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, to build it for another processor")
+if(SAMEDRAW_GTEST_SOURCE)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(${SAMEDRAW_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest)
+  if(NOT GTest_FOUND)
+    message(WARNING "GoogleTest was not found (on Debian: apt-get install libgtest-dev libgmock-dev)")
+    return()
+  endif()
 endif()
 include(GoogleTest)
+
+# Tests take longer to compile than to run.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
 
 # samedraw_add_test(name sources...) makes one GoogleTest program.
 function(samedraw_add_test name)
@@ -12,8 +21,32 @@ function(samedraw_add_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 
-samedraw_add_test(golden_test runner/golden_test.cpp)
-target_compile_definitions(golden_test PRIVATE
-  SAMEDRAW_GOLDEN_FILE="${CMAKE_CURRENT_SOURCE_DIR}/golden.txt")
+file(GLOB sources CONFIGURE_DEPENDS sampling/*_test.cpp sampling/cpu/*_test.cpp)
+samedraw_add_test(sampling_tests ${sources})
+foreach(isa IN LISTS SAMEDRAW_ISAS)
+  add_library(passes_${isa} OBJECT sampling/cpu/passes.cpp)
+  target_link_libraries(passes_${isa} PRIVATE samedraw samedraw_isa_${isa})
+  target_sources(sampling_tests PRIVATE $<TARGET_OBJECTS:passes_${isa}>)
+  add_test(NAME Kernels.ShareNoFunctionWithOtherInstructionSets/${isa}
+    COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+      -DOBJECT=$<TARGET_OBJECTS:samedraw_kernels_${isa}>
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/sampling/cpu/check_symbols.cmake)
+endforeach()
+
+file(GLOB sources CONFIGURE_DEPENDS runner/*_test.cpp)
+samedraw_add_test(runner_tests ${sources})
+set_source_files_properties(runner/golden_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS SAMEDRAW_GOLDEN_FILE="${CMAKE_CURRENT_SOURCE_DIR}/golden.txt")
 
 samedraw_add_test(dp_test dp/dp_test.cpp)
+
+add_executable(engine_loop ${PROJECT_SOURCE_DIR}/examples/engine_loop.cpp)
+target_link_libraries(engine_loop PRIVATE samedraw)
+add_test(NAME Examples.TheEngineLoopRuns COMMAND engine_loop)
+if(SAMEDRAW_PYTHON)
+  # ci/install builds and runs this. Here it is only listed, for clang-tidy.
+  add_library(libtorch_step OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/libtorch_step.cpp)
+  target_link_libraries(libtorch_step PRIVATE samedraw samedraw_libtorch)
+endif()
+
+add_subdirectory(fuzz)

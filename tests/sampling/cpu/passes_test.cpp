@@ -1,0 +1,227 @@
+// Each vector pass against its scalar twin, on each instruction set that the processor has.
+#include "tests/sampling/cpu/passes.h"
+
+#include <gtest/gtest.h>
+
+#include "sampling/isa.h"
+#include "tests/sampling/rows.h"
+#include "tests/sampling/scalar_team.h"
+
+namespace samedraw {
+namespace {
+
+constexpr std::array kSizes = {1, 2, 15, 17, 127, 128, 129, 256, 383, 1001, 8321};
+// Long enough for several threads to share each pass.
+constexpr int kSharedSize = 130001;
+
+const Passes& passes_of(std::string_view isa) {
+#if defined(__x86_64__)
+  if (isa == "avx2") return avx2::kPasses;
+  if (isa == "avx512") return avx512::kPasses;
+#elif defined(__aarch64__)
+  if (isa == "neon") return neon::kPasses;
+#endif
+  EXPECT_EQ(isa, "portable");
+  return portable::kPasses;
+}
+
+class Pass : public testing::TestWithParam<std::string_view> {
+ protected:
+  Pass() {
+    worker.raw_tile_max = maxima_.data();
+    worker.levels = levels_.data();
+    for (std::size_t id = 0; id < halves_.size(); ++id) halves_[id] = Noise::token_half(id);
+    worker.token_halves = halves_.data();
+    worker.idle_threads = 3;
+    worker.share = [](const void* /*pool*/, int n, void (*work)(void*, int), void* task) {
+      while (n-- > 0) work(task, n);
+    };
+  }
+
+  // Calls check(row) for rows of every shape, dtype and awkward size, plain and then edited.
+  static void for_each_row(const std::function<void(const TestRow&)>& check) {
+    int seed = 0;
+    const auto visit = [&](Shape shape, DType dtype, int size) {
+      TestRow row(shape, dtype, size, ++seed);
+      for (int edited = 0; edited < 2 && !HasFailure(); ++edited) {
+        if (edited != 0) row.edit();
+        SCOPED_TRACE(row.name());
+        check(row);
+      }
+    };
+    for (const Shape shape : kShapes) {
+      for (const DType dtype : kDTypes) {
+        for (const int size : kSizes) visit(shape, dtype, size);
+      }
+    }
+    visit(Shape::peaked, DType::bfloat16, kSharedSize);
+  }
+
+  // Bands that hold everything, end inside a run of ties or at its edge, or hold no token.
+  void for_each_band(const std::function<void(const Row&, const Band&)>& check) {
+    for_each_row([&](const TestRow& test) {
+      const Row& row = test.row();
+      const auto some_key = [&] {
+        return std::max(row.key(random.below(row.size)), Band::everything().lo);
+      };
+      const Key a = some_key();
+      const Key b = some_key();
+      for (const Band& band : {Band::everything(), Band::everything().at_least(value_of(a)),
+                               Band{std::min(a, b), std::max(a, b)}, Band{a, a},
+                               Band{last_key(777), first_key(777)}}) {
+        SCOPED_TRACE(concat("band ", band.lo, " to ", band.hi));
+        check(row, band);
+      }
+    });
+  }
+
+  template <class Term>
+  void expect_same_sums(const Row& row, const Band& band, const Term& term) {
+    if (band.empty()) return;
+    EXPECT_EQ(passes.SumPass<Term>::sum_terms(worker, row, band, term),
+              twin.sum_terms(row, band, term));
+  }
+
+  float some_temperature() {
+    constexpr std::array kTemperatures = {1e-5F, 0.3F, 1.0F, 1.0F, 20.0F, 1e38F};
+    return kTemperatures[random.below(kTemperatures.size())];
+  }
+
+  const Passes& passes = passes_of(GetParam());
+  Worker worker{};
+  ScalarTeam twin;
+  Random random{1};
+
+ private:
+  std::vector<float> maxima_ = std::vector<float>(tiles_for(kSharedSize) + kTileGroup);
+  std::vector<WeightedLevel> levels_ = std::vector<WeightedLevel>(kCpuListSize);
+  std::vector<std::uint32_t> halves_ = std::vector<std::uint32_t>(kSharedSize + kTileSize);
+};
+
+std::vector<float> maxima(const float* tile_max, const Row& row) {
+  return {tile_max, tile_max + row.tiles()};
+}
+
+TEST_P(Pass, FindsEachTilesMaximumAndCountsNans) {
+  for_each_row([&](const TestRow& test) {
+    const Row& row = test.row();
+    if (row.touched != nullptr) return;
+    int nans = 0;
+    for (int id = 0; id < row.size; ++id) nans += static_cast<int>(std::isnan(row.stored(id)));
+    const Summary summary = passes.summarize(worker, {row.data, row.dtype, row.size});
+    EXPECT_EQ(maxima(summary.tile_max, row), maxima(row.tile_max, row));
+    EXPECT_EQ(summary.num_nans, nans);
+  });
+}
+
+TEST_P(Pass, ReadsEverySixteenBitPatternAsTheMaximumOrAsNan) {
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    const std::uint16_t minus_infinity = dtype == DType::bfloat16 ? 0xff80 : 0xfc00;
+    std::vector<std::uint16_t> values(kTileSize, minus_infinity);
+    const Row row{values.data(), dtype, kTileSize};
+    for (int bits = 0; bits < 1 << 16; ++bits) {
+      const int id = bits % kTileSize;
+      values[id] = bits;
+      const Summary summary = passes.summarize(worker, row);
+      ASSERT_EQ(summary.tile_max[0], row.at(id)) << bits;
+      ASSERT_EQ(summary.num_nans, std::isnan(row.stored(id)) ? 1 : 0) << bits;
+      values[id] = minus_infinity;
+    }
+  }
+}
+
+TEST_P(Pass, RefreshesTheStaleTilesOnly) {
+  for_each_row([&](const TestRow& test) {
+    const Row& row = test.row();
+    std::vector<std::uint32_t> stale(row.tiles() + kTileGroup);
+    std::vector<float> found(row.tiles(), 999);
+    std::vector<float> expected = found;
+    for (int tile = 0; tile < row.tiles(); ++tile) {
+      stale[tile] = random.below(4);
+      if (stale[tile] != 0) expected[tile] = row.tile_max[tile];
+    }
+    passes.refresh(worker, row, stale.data(), found.data());
+    EXPECT_EQ(found, expected);
+  });
+}
+
+TEST_P(Pass, SumsEachTermExactly) {
+  for_each_band([&](const Row& row, const Band& band) {
+    expect_same_sums(row, band, CountTerm{});
+    const Extent extent = twin.extent(row, band);
+    if (!std::isfinite(extent.highest)) return;
+    const Scale scale = Scale::of(extent.highest, some_temperature());
+    const Band finite = band.within(band.lo, first_key(scale.top));
+    expect_same_sums(row, finite.at_least(scale.floor), MassTerm{scale});
+    expect_same_sums(row, finite.at_least(scale.floor), DepthTerm{scale});
+    // The largest unit that keeps these terms in their ranges.
+    const float per_gap = saturate(0x1.fp26 / std::max(-scale.gap(extent.lowest), 1e-30F));
+    expect_same_sums(row, finite, GapTerm{scale, -per_gap});
+    expect_same_sums(row, finite, DeviationTerm{scale, per_gap * -0x1p-7F, 1000});
+  });
+}
+
+TEST_P(Pass, FindsTheExtentOfABand) {
+  for_each_band([&](const Row& row, const Band& band) {
+    const Extent found = passes.extent(worker, row, band);
+    const Extent expected = twin.extent(row, band);
+    EXPECT_EQ(bits_as<std::uint64_t>(found), bits_as<std::uint64_t>(expected));
+  });
+}
+
+TEST_P(Pass, CollectsABandAndStaysWithinItsRoom) {
+  for_each_band([&](const Row& row, const Band& band) {
+    const std::vector<Key> expected = keys_in(row, band);
+    const auto count = static_cast<int>(expected.size());
+    std::vector<Key> keys(count);
+    EXPECT_EQ(passes.collect(worker, row, band, keys.data(), count), count);
+    std::sort(keys.begin(), keys.end(), [](Key a, Key b) { return id_of(a) < id_of(b); });
+    EXPECT_EQ(keys, expected);
+    if (count == 0) return;
+    const int room = random.below(count);
+    keys.assign(count, 0);
+    EXPECT_GT(passes.collect(worker, row, band, keys.data(), room), room);
+    EXPECT_EQ(std::count(keys.begin() + room, keys.end(), 0), count - room);
+  });
+}
+
+TEST_P(Pass, ThePrunedDrawEqualsAScanOfEveryToken) {
+  for_each_band([&](const Row& row, const Band& band) {
+    const float top = twin.extent(row, band).highest;
+    if (top == -kInfinity) return;
+    const Band kept = band.within(top == kInfinity ? last_key(top) : band.lo, first_key(top));
+    for (int i = 0; i < (row.size < 2000 ? 8 : 1); ++i) {
+      const Draw draw{Scale::of(top, some_temperature()), Noise(random.bits(), i)};
+      EXPECT_EQ(passes.draw(worker, row, kept, draw, Draw::opening_bid()),
+                twin.draw(row, kept, draw, 0));
+    }
+  });
+}
+
+TEST_P(Pass, SelectsFromAListAsAFullSortDoes) {
+  for_each_row([&](const TestRow& test) {
+    std::vector<Key> keys =
+        keys_in(test.row(), Band::everything().within(0, first_key(kLargestFloat)));
+    if (keys.empty()) return;
+    const int n = std::min(static_cast<int>(keys.size()), kCpuListSize);
+    const Key top = *std::max_element(keys.begin(), keys.end());
+    for (int kind = 0; kind < 6; ++kind) {
+      const Band band{std::min(keys.front(), keys.back()), top};
+      Ruler ruler{band, Scale::of(value_of(top), some_temperature()), kind >= 2, kind >= 4, -0.1F};
+      ruler.flip = kind % 2 == 0 ? 0 : ~Level{0};
+      const Mass total = twin.select(keys.data(), n, ruler, 1).total;
+      for (const Mass need : {Mass{1}, total / 3 + 1, std::max<Mass>(total, 1), total + 1}) {
+        const Cut found = passes.select(worker, keys.data(), n, ruler, need);
+        EXPECT_EQ(found.total, total);
+        if (total < need) continue;
+        EXPECT_EQ(found.level, twin.select(keys.data(), n, ruler, need).level) << "kind " << kind;
+      }
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Isa, Pass, testing::ValuesIn(supported_isas()),
+                         [](const auto& isa) { return std::string(isa.param); });
+
+}  // namespace
+}  // namespace samedraw

@@ -1,0 +1,122 @@
+// Selection against a full sort.
+#include "sampling/select.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/sampling/rows.h"
+#include "tests/sampling/scalar_team.h"
+
+namespace samedraw {
+namespace {
+
+enum class Measure : std::uint8_t { count, mass, typical };
+
+// The most passes that a selection may make: three in each sampled round and each of 64 halvings.
+constexpr int kMostPasses = 3 * (9 + 64);
+
+// How many selections went which way.
+struct Routes {
+  int in_one_pass = 0;
+  int overflowed = 0;
+  int from_the_bottom = 0;
+};
+
+// Selects several shares of the ruler's band, with and without knowing its total.
+void check(const Row& row, const Ruler& ruler, Routes& routes) {
+  std::vector<Key> keys = keys_in(row, ruler.band);
+  std::sort(keys.begin(), keys.end(),
+            [&](Key a, Key b) { return ruler.level(a) > ruler.level(b); });
+  std::vector<Mass> reached(keys.size());
+  Mass total = 0;
+  for (std::size_t i = 0; i < keys.size(); ++i) reached[i] = total += ruler.weight(keys[i]);
+
+  bool knows_total = row.size % 2 == 0;
+  for (const Mass need : {Mass{1}, reached[keys.size() / 200], total / 10 + 1,
+                          reached[keys.size() / 2] + 1, total - total / 50, total, total + 1}) {
+    knows_total = !knows_total && need <= total;
+    SCOPED_TRACE(concat("need ", need, " of ", total, knows_total ? "" : ", not known"));
+    ScalarTeam team;
+    Selection selection(team, row, ruler, need, knows_total ? total : 0);
+    const Level level = selection.find();
+    const auto last = std::lower_bound(reached.begin(), reached.end(), need) - reached.begin();
+    ASSERT_EQ(level, need > total ? ruler.lowest() : ruler.level(keys[last]));
+
+    const Band band = ruler.from(level);
+    const auto kept = [&](Key key) { return band.contains(key); };
+    const auto taken = std::partition_point(keys.begin(), keys.end(),
+                                            [&](Key key) { return ruler.level(key) >= level; });
+    ASSERT_TRUE(std::all_of(keys.begin(), taken, kept) && std::none_of(taken, keys.end(), kept));
+    if (const Key* list = team.scratch().list; selection.listed() >= 0) {
+      ASSERT_EQ(std::count_if(list, list + selection.listed(), kept), taken - keys.begin());
+    }
+
+    ASSERT_LE(team.work.passes, kMostPasses);
+    routes.in_one_pass += static_cast<int>(team.work.passes == 1 && selection.listed() >= 0);
+    routes.overflowed += static_cast<int>(team.work.overflows > 0);
+    routes.from_the_bottom += static_cast<int>(team.work.reversed_selects > 0);
+  }
+}
+
+Ruler ruler_for(Measure measure, const Band& band, float temperature) {
+  return {band, Scale::of(value_of(band.hi), temperature), measure != Measure::count,
+          measure == Measure::typical, -0.3F};
+}
+
+class Select : public testing::TestWithParam<Measure> {};
+
+TEST_P(Select, CutsWhereAFullSortDoes) {
+  Routes routes;
+  int seed = 0;
+  for (const Shape shape : kShapes) {
+    for (const int size : {1, 130, 3001, 20000}) {
+      ++seed;
+      TestRow row(shape, kDTypes[seed % 3], size, seed);
+      if (seed % 5 == 0) row.edit();
+      SCOPED_TRACE(row.name());
+      const std::vector<Key> keys = row.sorted();
+      if (keys.empty()) continue;
+      // The whole row, and what earlier filters might leave of it.
+      const Band whole = Band::everything().within(0, first_key(value_of(keys[0])));
+      const Band middle{keys[keys.size() * 3 / 4], keys[keys.size() / 50]};
+      for (const Ruler& ruler :
+           {ruler_for(GetParam(), whole, 1), ruler_for(GetParam(), middle, 20)}) {
+        // Typical-p leaves a row with infinite logits as it is.
+        if (!ruler.by_distance || !ruler.scale.infinite()) check(row.row(), ruler, routes);
+      }
+    }
+  }
+  EXPECT_GT(routes.in_one_pass, 0);
+  EXPECT_GT(routes.overflowed, 0);
+  EXPECT_GT(routes.from_the_bottom, 0);
+}
+
+std::string name_of(const testing::TestParamInfo<Measure>& measure) {
+  return std::array{"Count", "Mass", "Typical"}[measure.index];
+}
+
+INSTANTIATE_TEST_SUITE_P(By, Select,
+                         testing::Values(Measure::count, Measure::mass, Measure::typical), name_of);
+
+// Gives samples that say nothing, as a row that was built against the probes would.
+class MisledTeam : public ScalarTeam {
+ public:
+  template <class F>
+  static int compact(int /*n*/, Key* /*keys*/, F /*key*/) {
+    return 0;
+  }
+};
+
+TEST(Selection, HalvesItsIntervalWhenSamplesMislead) {
+  const TestRow row(Shape::flat, DType::float32, 5000, 1);
+  const std::vector<Key> keys = row.sorted();
+  const Ruler ruler = ruler_for(Measure::count, {Band::everything().lo, keys[0]}, 1);
+  for (const int need : {1500, 2500, 4999}) {
+    MisledTeam team;
+    EXPECT_EQ(Selection(team, row.row(), ruler, need, 0).find(), keys[need - 1]);
+    EXPECT_GT(team.work.overflows, 8);
+    EXPECT_LE(team.work.passes, kMostPasses);
+  }
+}
+
+}  // namespace
+}  // namespace samedraw
