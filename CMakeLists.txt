@@ -57,6 +57,7 @@ target_link_libraries(samedraw PUBLIC Threads::Threads)
 
 include(cmake/cpu.cmake)
 include(cmake/dp.cmake)
+include(cmake/install.cmake)
 
 if(SAMEDRAW_PYTHON)
   include(cmake/python.cmake)

@@ -14,7 +14,12 @@ function(find_python_package name variable)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 
-find_python_package(torch TORCH_DIR)
+set(TORCH_DIR "$ENV{SAMEDRAW_TORCH_DIR}")  # from build_backend.py
+if(NOT TORCH_DIR)
+  find_python_package(torch TORCH_DIR)
+endif()
+file(STRINGS ${TORCH_DIR}/version.py torch_version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_version "${torch_version}")
 # torch's own copy of pybind11 is the one that its headers were written for.
 set(PYBIND11_DIR ${TORCH_DIR})
 if(NOT EXISTS ${TORCH_DIR}/include/pybind11)
@@ -24,6 +29,8 @@ endif()
 add_library(samedraw_libtorch INTERFACE)
 target_include_directories(samedraw_libtorch SYSTEM INTERFACE
   ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+# Recompiles when torch changes, even to one whose headers have older dates.
+target_compile_definitions(samedraw_libtorch INTERFACE SAMEDRAW_TORCH_VERSION=${torch_version})
 target_link_directories(samedraw_libtorch INTERFACE ${TORCH_DIR}/lib)
 target_link_libraries(samedraw_libtorch INTERFACE c10 torch_cpu)
 
@@ -44,3 +51,7 @@ target_compile_definitions(_C PRIVATE SAMEDRAW_VERSION="${PROJECT_VERSION}")
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(_C PRIVATE samedraw samedraw_libtorch torch_python)
 install(TARGETS _C DESTINATION samedraw COMPONENT python)
+
+# Python reads this before it loads the extension.
+file(CONFIGURE OUTPUT built_for_torch.txt CONTENT "${torch_version}\n")
+install(FILES ${PROJECT_BINARY_DIR}/built_for_torch.txt DESTINATION samedraw COMPONENT python)

@@ -4,7 +4,11 @@ from typing import TypedDict
 
 import torch  # first: it loads the libraries that the extension links to
 
-from samedraw import _C
+from samedraw._torch_version import check_torch_version
+
+check_torch_version()
+
+from samedraw import _C  # noqa: E402
 
 __version__: str = _C.version
 

@@ -1,0 +1,70 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "0 3 * * 0"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  hosted:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - .ci/run
+          - ci/preset gcc
+          - ci/preset clang
+          - ci/preset asan
+          - ci/preset tsan
+          - ci/preset arm64
+          - ci/preset lanes16
+          - ci/install wheel
+          - ci/install oldest
+          - ci/install newest
+          - ci/fuzz
+          - ci/soak
+          - ci/vllm
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # ci/install clones the checkout
+      - uses: actions/setup-python@v5
+        with:
+          # The last one is the default.
+          python-version: |
+            3.10
+            3.13
+            3.11
+      - run: ${{ matrix.command }}
+
+  cuda:
+    name: ci/preset cuda
+    runs-on: ubuntu-24.04
+    container: nvidia/cuda:13.0.0-devel-ubuntu24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/preset cuda
+
+  gpu:
+    name: ci/gpu on ${{ matrix.gpus }}
+    # Never for a pull request, whose code anyone can write.
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: [self-hosted, linux, "${{ matrix.gpus }}"]
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        gpus: [gpu-1, gpu-2, gpu-8]
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/gpu
