@@ -115,6 +115,7 @@ def test_every_key_of_transformers_generation_config_is_known():
         ({"logprobs": 1}, {"logprobs": 1}),
         ({"top_logprobs": 4}, {"logprobs": 4}),
         ({"n_probs": 0}, {}),
+        ({"top_k": 40.0, "top_logprobs": 2.0}, {"top_k": 40, "logprobs": 2}),
         ({"echo": True, "logprobs": 2}, {"logprobs": 2, "prompt_logprobs": 2}),
         ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
         ({"eos_token_id": 2, "ignore_eos": True}, {"ignore_eos": True}),
@@ -176,6 +177,9 @@ def test_what_a_sampler_cannot_honour_is_refused_unless_ignored(name, value):
         ({"samplers": ["top_k", "dry"], "dry_multiplier": 1}, "dry always runs before"),
         ({"dry_multiplier": 1, "dry_sequence_breakers": ["\n"]}, "dry_breaker_ids"),
         ({"top_p": 2}, "top_p"),
+        ({"top_p": "0.5"}, "top_p"),
+        ({"top_k": 1.5}, "top_k"),
+        ({"seed": 1e18}, "seed"),
         ([], "must be a JSON object, got list"),
     ],
 )

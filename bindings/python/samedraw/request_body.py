@@ -125,7 +125,7 @@ def to_fields(body: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> dict[st
     fields: dict[str, Any] = {}
     for name, value in given.items():
         if (field := _RENAMED.get(name, name)) in FIELDS:
-            _put(fields, field, value, name)
+            _put(fields, field, _whole(value) if FIELDS[field].kind == "int" else value, name)
     for read in (_read_off_values, _read_logprobs, _read_bias, _read_token_lists, _read_samplers):
         read(given, fields)
     if not _flag(given, "do_sample", default=True):
@@ -155,6 +155,13 @@ def _put(fields: dict[str, Any], field: str, value: Any, source: str) -> None:
             f"{field} is given twice: as {fields[field]!r}, and by {source} as {value!r}"
         )
     fields[field] = value
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some writers spell 12 as 12.0. Past 2^53 digits are lost."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _refusal(name: str, value: object, reason: str) -> ValueError:
@@ -194,7 +201,7 @@ def _read_logprobs(given: Mapping[str, Any], fields: dict[str, Any]) -> None:
         raise ValueError(f"top_logprobs={top!r} needs logprobs to be true, but it is false")
     for name in ("top_logprobs", "n_probs"):
         if given.get(name):
-            _put(fields, "logprobs", given[name], name)
+            _put(fields, "logprobs", _whole(given[name]), name)
     if asked is True:
         fields.setdefault("logprobs", 0)
     if _flag(given, "post_sampling_probs"):

@@ -85,8 +85,7 @@ def generate(
         logits_processor=type(logits_processor)([sampler]),
         stopping_criteria=_stopping(sampler, stopping_criteria),
         generation_config=greedy,
-        **_withheld_arguments(),
-        **model_kwargs,
+        **(_withheld_arguments() | model_kwargs),
     )
     for row, message in sampler.errors.items():
         warnings.warn(f"samedraw ended row {row} early: {message}", RuntimeWarning, stacklevel=2)

@@ -33,11 +33,12 @@ def saved(tmp_path):
         "\n \n" + CLEAN.replace("\n", " \t\n\n"),
         "\n\ufeff".join(LINES),
         ",\n".join(LINES),
+        f"```json\n// first\n{LINES[0]}  # second\n{LINES[1]}\n```",
         json.dumps(RECORDS),
         json.dumps(RECORDS, indent=2),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_gives_the_same_records_however_it_was_saved(saved, text, encoding):
     assert [record for _, record in read_records(saved(text.encode(encoding)))] == RECORDS
@@ -61,11 +62,12 @@ def test_a_dash_reads_stdin(monkeypatch):
         ('{}\n{"prompt": "a"\n{"prompt": "b"}', "line 2: invalid JSON: .* at line 3, column 1"),
         ("{}\nTell me a story", r"line 2: expected JSON, found 'Tell me a story'.*\.txt"),
         ('{}\n{"seed": 1, "seed": 2}', "line 2: the key 'seed' appears twice"),
+        ('{}\n{"seed": 1, }', "line 2: invalid JSON: .*trailing comma"),
         ("[{},\n{}\n", "line 2: the array has no closing"),
         ('{}\n"Café"'.encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
         ("{}\n" + "[" * 100_000, "line 2: .*recursion"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_file_gets_the_line_and_the_cause(saved, data, message):
     with pytest.raises(ValueError, match=message):
@@ -118,3 +120,10 @@ def test_a_bad_record_gets_its_line(cli, tiny, saved, line, message):
     error = cli.error("generate", tiny.folder, "--prompts", saved('{"prompt": "a"}\n\n' + line))
     assert "in.jsonl, line 3: " in error
     assert message in error
+
+
+def test_a_field_of_ones_own_is_an_error_unless_ignored(cli, tiny, saved):
+    path = saved('{"prompt": "a", "remarks": "fine", "max_tokens": 1.0, "n": 2.0}')
+    args = ("generate", tiny.folder, "--prompts", path)
+    assert "unknown field 'remarks'" in cli.error(*args)
+    assert [len(c["token_ids"]) for c in cli.json(*args, "--ignore-field", "remarks")] == [1, 1]

@@ -77,6 +77,11 @@ def test_a_rank_that_dies_is_named(tiny, set_threads):
         generate_and_kill()
 
 
+def test_the_demo_falls_back_to_the_next_model(tiny, tmp_path):
+    first_that_loads = runpy.run_path(str(DEMO))["first_that_loads"]
+    assert first_that_loads([str(tmp_path), tiny.folder]).name == tiny.folder
+
+
 def test_the_demo_fails_when_lists_differ():
     check_equal = runpy.run_path(str(DEMO))["check_equal"]
     lists = Lists(["0"], [[1]], [None], [None], [0], {}, {})

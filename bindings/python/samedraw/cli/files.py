@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")  # Joining files with `cat` leaves their BOMs inside.
+# Between records: space, commas, the BOMs of joined files, comments and Markdown fences.
+_SEPARATORS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*")
 
 
 def read_text(path: str) -> str:
@@ -85,6 +86,8 @@ def _describe(error: json.JSONDecodeError, line: int, start: int) -> str:
         return f"expected JSON, found {found!r} (plain text goes in a file named *.txt)"
     where = f"line {error.lineno}, " if error.lineno != line else ""
     cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
+    if found.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        cause = f"trailing comma before {found[0]}"
     return f"invalid JSON: {cause} at {where}column {error.colno}"
 
 

@@ -107,9 +107,9 @@ def _settings(body: dict[str, Any]) -> dict[str, Any]:
     settings = to_fields(body, ignore=("n", *_TEXT_LISTS))
     SamplingParams(**settings)
     if "n" in body:
-        if type(body["n"]) is not int or not 1 <= body["n"] <= _MAX_COMPLETIONS:
+        if isinstance(body["n"], bool) or body["n"] not in range(1, _MAX_COMPLETIONS + 1):
             raise ValueError(f"n must be an integer in [1, {_MAX_COMPLETIONS}], got {body['n']!r}")
-        settings["n"] = body["n"]
+        settings["n"] = int(body["n"])
     for name in body.keys() & _TEXT_LISTS:
         texts = [body[name]] if isinstance(body[name], str) else body[name]
         if not isinstance(texts, list) or not all(isinstance(t, str) and t for t in texts):

@@ -86,7 +86,7 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
         name = str(folder)
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each file format has its own kinds of error.
         cause = str(error).strip().partition("\n")[0]
         what = (
             "cannot load the folder"

@@ -65,6 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser, noun: str = "PROMPT") -> None
         metavar="FILE",
         help="JSON Lines, a JSON array, or a .txt file with one on each line; - is stdin",
     )
+    group.add_argument(
+        "--ignore-field",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="skip this field of the file's records, such as a column of your own",
+    )
     group.add_argument("--chat", action="store_true", help="send each as a user's chat message")
     group.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
 
@@ -78,7 +85,7 @@ def read_prompts(args: argparse.Namespace) -> list[Prompt]:
     prompts: dict[str, Prompt] = {}
     for number, (place, record) in enumerate(records, start=1):
         with at(place):
-            fields = _fields(record)
+            fields = {k: v for k, v in _fields(record).items() if k not in args.ignore_field}
             ids = [fields.pop(key) for key in _ID_KEYS if key in fields]
             prompt_id = str(ids[0] if ids else number)
             if prompt_id in prompts:
