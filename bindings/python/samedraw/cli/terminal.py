@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import shutil
 import sys
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,7 @@ from rich.text import Text
 
 JSON_MINUS_INFINITY = -9999.0
 _PIPE_WIDTH = 120
+_LEAST_WIDTH = 80  # Long lines that the terminal wraps read better than crushed columns.
 _WIDEST_CELL = 24
 _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling of emoji and of several scripts.
 
@@ -68,7 +70,8 @@ def settings(fields: Mapping[str, Any]) -> str:
 
 def console() -> Console:
     piped = not sys.stdout.isatty() and "COLUMNS" not in os.environ
-    return Console(markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
+    width = _PIPE_WIDTH if piped else max(shutil.get_terminal_size().columns, _LEAST_WIDTH)
+    return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
 def heading(console: Console, title: str) -> None:
