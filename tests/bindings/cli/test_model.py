@@ -50,3 +50,10 @@ def test_a_folder_that_lacks_a_part_is_refused(cli, tiny, tmp_path):
     shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
     tiny.model.model.save_pretrained(tmp_path)
     assert "no weights for lm_head.weight" in cli.error("generate", tmp_path, "x")
+
+
+def test_a_model_that_reads_both_ways_is_refused(cli, tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    config = transformers.BertConfig(**SIZES | {"vocab_size": 258}, **HEADS)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
+    assert "not a causal language model" in cli.error("score", tmp_path, "ab")

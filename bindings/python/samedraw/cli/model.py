@@ -88,11 +88,8 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # Each file format has its own kinds of error.
         cause = str(error).strip().partition("\n")[0]
-        what = (
-            "cannot load the folder"
-            if folder.exists()
-            else "no such folder, and cannot fetch the model"
-        )
+        unfetched = isinstance(error, OSError) and not folder.exists()
+        what = "no such folder, and cannot fetch the model" if unfetched else "cannot load it"
         raise ValueError(f"{name}: {what}: {cause}") from None
 
 
@@ -227,7 +224,9 @@ class Stream:
             options["logits_to_keep"] = 1
         inputs = torch.tensor([token_ids], device=self._model.module.device)
         outputs = self._model.module(input_ids=inputs, **options)
-        self._cache = outputs[self._cache_name]
+        self._cache = outputs.get(self._cache_name)
+        if self._cache is None:
+            raise ValueError("the model keeps no cache, so it is not a causal language model")
         logits: torch.Tensor = outputs.logits[0, -1:] if last_only else outputs.logits[0]
         return logits.to(self._model.device)
 
