@@ -20,8 +20,8 @@ from samedraw.bench.workloads import (
 from samedraw.runner import Runner
 
 _HISTORY = 32_768
-_DRY = {"dry_multiplier": 0.8}
-_NGRAM = {"no_repeat_ngram_size": 3}
+_DRY: dict[str, Any] = {"dry_multiplier": 0.8}
+_NGRAM: dict[str, Any] = {"no_repeat_ngram_size": 3}
 
 # Each with its target: the reads that it may add to the chat workload.
 _CONTROLS: dict[str, tuple[dict[str, Any], int]] = {

@@ -54,7 +54,9 @@ class Rotation:
         self.rows = rows or len(logits)
         total = max(_ROTATED_BYTES // logits[0].nbytes, self.rows)
         pool = logits.repeat(-(-total // len(logits)), 1)
-        self._batches = itertools.cycle(pool[: len(pool) // self.rows * self.rows].split(self.rows))
+        self._batches = itertools.cycle(
+            torch.split(pool[: len(pool) // self.rows * self.rows], self.rows)
+        )
 
     def __next__(self) -> Tensor:
         return next(self._batches)
