@@ -63,8 +63,8 @@ py::object tolists(const Output& out) {
   if (out.backend->on_host()) return lists_to_python(out.tolists());
   Lists lists;
   {
-    const Output held =
-        out;  // NOLINT(performance-unnecessary-copy-initialization): `out` may change
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `out` may change
+    const Output held = out;
     const py::gil_scoped_release released;
     lists = held.tolists();
   }

@@ -5,7 +5,6 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/stable/c/shim.h>
-#include <torch/version.h>
 
 #include "sampling/errors.h"
 
@@ -135,7 +134,5 @@ void* current_stream(Device device) {
       py::module_::import("torch").attr("cuda").attr("current_stream")(device.index);
   return PyLong_AsVoidPtr(stream.attr("cuda_stream").ptr());
 }
-
-std::string built_for_torch() { return concat(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR); }
 
 }  // namespace samedraw::python

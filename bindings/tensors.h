@@ -19,9 +19,9 @@ struct Held {
 };
 
 // These raise TypeError or ValueError, naming the argument.
-Held<Logits> logits_from(py::handle tensor, Device device, int vocab_size);
+Held<Logits> logits_from(py::handle object, Device device, int vocab_size);
 // None gives an absent matrix. With `token_ids`, int64 is converted too.
-Held<IntMatrix> ints_from(py::handle tensor, const char* name, Device device, bool token_ids);
+Held<IntMatrix> ints_from(py::handle object, const char* name, Device device, bool token_ids);
 
 bool is_tensor(py::handle object);
 
@@ -36,8 +36,5 @@ ThreadPool torch_threads();
 std::function<Buffer(std::size_t)> torch_allocator(Device device);
 // torch's current cudaStream_t. Null for the CPU.
 void* current_stream(Device device);
-
-// The version of torch that this was compiled against, as "major.minor".
-std::string built_for_torch();
 
 }  // namespace samedraw::python

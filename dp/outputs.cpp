@@ -143,6 +143,7 @@ std::optional<Output> gather(Group& group, const Output& output, std::optional<i
   if (!dst || *dst == group.rank())
     return join(group.backend(), unpack_all(group, parcels), "rank");
   std::vector<Output> parts;
+  parts.reserve(parcels.size());
   for (const Parcel& parcel : parcels) {
     parts.push_back({{}, {}, unpack_manifest(parcel, output_from(parts.size()))});
   }

@@ -155,8 +155,8 @@ SAMEDRAW_INLINE auto fold(V v, F combine) {
   } else {
     using Lane = decltype(+v[0]);
     using Element = std::conditional_t<sizeof(v[0]) == 2, std::uint16_t, Lane>;
-    typedef Element Half
-        __attribute__((vector_size(sizeof(V) / 2)));  // NOLINT(modernize-use-using)
+    // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
+    typedef Element Half __attribute__((vector_size(sizeof(V) / 2)));
     const auto* bytes = reinterpret_cast<const char*>(&v);
     return fold(combine(load_as<Half>(bytes), load_as<Half>(bytes + sizeof(Half))), combine);
   }
