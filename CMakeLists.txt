@@ -48,7 +48,6 @@ add_library(samedraw STATIC
   runner/stepper.cpp
   runner/stored_request.cpp
   sampling/backend.cpp
-  sampling/no_cuda.cpp
   sampling/params.cpp)
 add_library(samedraw::samedraw ALIAS samedraw)
 target_compile_features(samedraw PUBLIC cxx_std_20)
@@ -57,6 +56,7 @@ target_link_libraries(samedraw PUBLIC Threads::Threads)
 
 include(cmake/cpu.cmake)
 include(cmake/dp.cmake)
+include(cmake/cuda.cmake)
 include(cmake/install.cmake)
 
 if(SAMEDRAW_PYTHON)

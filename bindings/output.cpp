@@ -66,6 +66,7 @@ py::object tolists(const Output& out) {
     // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `out` may change
     const Output held = out;
     const py::gil_scoped_release released;
+    const auto guard = select_device(held.backend->device());
     lists = held.tolists();
   }
   return lists_to_python(lists);

@@ -38,7 +38,14 @@ auto released(R& runner, F work) {
   const Device device = runner.config().device;
   void* stream = current_stream(device);
   const py::gil_scoped_release no_gil;
-  if (device.kind != Device::Kind::cpu) runner.set_stream(stream);
+  if (device.kind == Device::Kind::cpu) return work();
+  const auto guard = select_device(device);
+  std::unique_lock<std::recursive_mutex> held;
+  if constexpr (std::is_same_v<R, Runner>) {
+    held = runner.hold_stream(stream);
+  } else {
+    runner.set_stream(stream);
+  }
   return work();
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -44,11 +45,37 @@ py::object with_plain_rows(const at::Tensor& tensor, py::handle object) {
       THPVariable_Wrap(tensor.detach().resolve_neg().contiguous()));
 }
 
+// The deleter of a buffer from torch's allocator.
+struct TensorOwner {
+  at::Tensor words;
+  void operator()(std::byte* /*data*/) { words.reset(); }
+};
+
+// torch 2.10 gives a stream's handle only to Python.
+template <class Stream>
+void* handle_of(const Stream& stream) {
+  if constexpr (requires { stream.native_handle(); }) {
+    return stream.native_handle();
+  } else {
+    const py::object cuda = py::module_::import("torch").attr("cuda");
+    const py::object current = cuda.attr("current_stream")(int{stream.device_index()});
+    return PyLong_AsVoidPtr(py::object(current.attr("cuda_stream")).ptr());
+  }
+}
+
 py::object wrap(const Buffer& buffer, void* data, c10::ScalarType type, c10::IntArrayRef shape,
                 Device device) {
   const auto options = at::TensorOptions(type).device(to_torch(device));
+  const std::int64_t cells = c10::multiply_integers(shape);
+  // A true view where there can be one, since `record_stream` ignores a tensor over a blob.
+  if (const auto* owner = std::get_deleter<TensorOwner>(buffer); owner != nullptr && cells > 0) {
+    const std::int64_t first =
+        static_cast<std::int32_t*>(data) - owner->words.const_data_ptr<std::int32_t>();
+    return py::reinterpret_steal<py::object>(
+        THPVariable_Wrap(owner->words.narrow(0, first, cells).view(type).view(shape)));
+  }
   const at::Tensor tensor =
-      c10::multiply_integers(shape) == 0
+      cells == 0
           ? at::empty(shape, options)
           : at::from_blob(data, shape, [buffer](void* /*data*/) {}, options, to_torch(device));
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
@@ -121,18 +148,20 @@ ThreadPool torch_threads() {
 
 std::function<Buffer(std::size_t)> torch_allocator(Device device) {
   if (device.kind == Device::Kind::cpu) return {};
-  return [options = at::TensorOptions(at::kByte).device(to_torch(device))](std::size_t bytes) {
-    const auto tensor =
-        std::make_shared<at::Tensor>(at::empty({static_cast<std::int64_t>(bytes)}, options));
-    return Buffer(tensor, static_cast<std::byte*>(tensor->data_ptr()));
+  return [options = at::TensorOptions(at::kInt).device(to_torch(device))](std::size_t bytes) {
+    const at::Tensor words = at::empty({static_cast<std::int64_t>((bytes + 3) / 4)}, options);
+    return Buffer(static_cast<std::byte*>(words.data_ptr()), TensorOwner{words});
   };
 }
 
 void* current_stream(Device device) {
   if (device.kind == Device::Kind::cpu) return nullptr;
-  const py::object stream =
-      py::module_::import("torch").attr("cuda").attr("current_stream")(device.index);
-  return PyLong_AsVoidPtr(stream.attr("cuda_stream").ptr());
+  return handle_of(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(to_torch(device)));
+}
+
+std::shared_ptr<void> select_device(Device device) {
+  if (device.kind == Device::Kind::cpu) return nullptr;
+  return std::make_shared<c10::DeviceGuard>(to_torch(device));
 }
 
 }  // namespace samedraw::python

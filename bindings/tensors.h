@@ -36,5 +36,8 @@ ThreadPool torch_threads();
 std::function<Buffer(std::size_t)> torch_allocator(Device device);
 // torch's current cudaStream_t. Null for the CPU.
 void* current_stream(Device device);
+// Makes a GPU the current one while the result lives. The backend would do so itself, but only
+// torch can switch back without opening a context, and taking memory, on GPU 0.
+std::shared_ptr<void> select_device(Device device);
 
 }  // namespace samedraw::python

@@ -79,6 +79,7 @@ struct Runner::State {
   RequestTable requests;
   Stepper stepper;
   Turn turn;
+  std::recursive_mutex stream_holder;
 };
 
 Runner::Runner(RunnerConfig config) : state_(std::make_unique<State>(std::move(config))) {}
@@ -207,6 +208,12 @@ TokenIds Runner::output_token_ids(std::string_view req_id) const {
 void Runner::set_stream(void* stream) {
   const std::scoped_lock lock(state_->turn);
   state_->backend->set_stream(stream);
+}
+
+std::unique_lock<std::recursive_mutex> Runner::hold_stream(void* stream) {
+  std::unique_lock lock(state_->stream_holder);
+  set_stream(stream);
+  return lock;
 }
 
 const RunnerConfig& Runner::config() const { return state_->config; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -96,6 +97,8 @@ class Runner {
 
   // The cudaStream_t that later calls use.
   void set_stream(void* stream);
+  // The same for threads with streams of their own: the others wait here until the lock is dropped.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> hold_stream(void* stream);
 
   // With the seed filled in.
   [[nodiscard]] const RunnerConfig& config() const;

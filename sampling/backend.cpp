@@ -1,10 +1,14 @@
 #include "sampling/backend.h"
 
+#include <atomic>
 #include <charconv>
 
 #include "sampling/errors.h"
 
 namespace samedraw {
+namespace {
+std::atomic<BackendFactory> backend_factory = nullptr;
+}
 
 Device Device::parse(std::string_view name) {
   if (name == "cpu") return {};
@@ -21,7 +25,10 @@ Device Device::parse(std::string_view name) {
 
 std::string Device::name() const { return kind == Kind::cpu ? "cpu" : concat("cuda:", index); }
 
+void samedraw_set_backend_factory(BackendFactory factory) { backend_factory = factory; }
+
 std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads) {
+  if (const BackendFactory factory = backend_factory) return factory(device);
   if (device.kind == Device::Kind::cuda) return make_cuda_backend(device.index);
   return make_cpu_backend(std::move(threads));
 }

@@ -75,7 +75,7 @@ class Backend {
 
   [[nodiscard]] virtual Device device() const = 0;
   // Whether the host can read the backend's memory as it stands.
-  [[nodiscard]] bool on_host() const { return device().kind == Device::Kind::cpu; }
+  [[nodiscard]] virtual bool on_host() const { return device().kind == Device::Kind::cpu; }
   // The cudaStream_t for later calls, which are ordered after those on the previous one.
   virtual void set_stream(void* /*stream*/) {}
   // Whether calls are being captured in a graph. Then only `run` is allowed.
@@ -108,6 +108,11 @@ class Backend {
 
 // An empty pool runs everything on the calling thread. Throws if the device is not there.
 std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads = {});
+
+// Has `make_backend` call `factory` instead, until it is set to null. This is how tests run the
+// CUDA backend without a GPU from Python, which finds the function by its name.
+using BackendFactory = std::shared_ptr<Backend> (*)(Device device);
+extern "C" [[gnu::visibility("default")]] void samedraw_set_backend_factory(BackendFactory factory);
 
 std::shared_ptr<Backend> make_cpu_backend(ThreadPool threads = {});
 std::shared_ptr<Backend> make_cuda_backend(int index);

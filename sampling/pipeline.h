@@ -15,7 +15,7 @@ class EntryStep {
       : team_(team),
         job_(job),
         entry_(entry),
-        request_(team, job.slots.slots[entry.slot], job.slots.states[entry.slot]),
+        request_(team, team.keep_near(job.slots.slots[entry.slot]), job.slots.states[entry.slot]),
         trace_{job.trace, job.slots.vocab_size} {}
 
   SAMEDRAW_TEAM void run(int index) {

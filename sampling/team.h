@@ -8,6 +8,7 @@
 //
 //   kListSize                       how many keys `Scratch::list` and `spare` hold; at least 1024
 //   scratch()                       its `Scratch`
+//   keep_near(slot)                 the slot, or a copy that is quicker to read
 //   summarize(row, index)           the `Summary` of row `index` of the job's logits
 //   refresh(row, stale, tile_max)   recomputes tile_max[t] from `row.at` where stale[t] is not 0
 //   sum_terms(row, band, term)      the `Sums` of a term (see arithmetic.h) over a band
@@ -16,7 +17,8 @@
 //                                   are; if they do not fit, any number above `room`
 //   draw(row, band, draw, best)     the largest of `best` and the `draw.score` of a band's tokens
 //   select(keys, n, ruler, need)    the `Cut` of a list of at most kListSize keys, left unchanged
-//   sort(keys, n)                   largest first; `keys` is `spare` or `long_list`
+//   sort(keys, n)                   largest first; `keys` is `spare`, or `long_list`, which spoils
+//   `spare`
 //
 // A band that is passed to these is never empty, though it may hold no token.
 #pragma once

@@ -53,3 +53,4 @@ if(SAMEDRAW_PYTHON)
 endif()
 
 add_subdirectory(fuzz)
+add_subdirectory(cuda)

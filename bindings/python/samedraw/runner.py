@@ -25,6 +25,8 @@ class Batch(NamedTuple):
 def device_name(device: str | torch.device) -> str:
     """Return "cpu" or "cuda:N", where a plain "cuda" is the current GPU."""
     name = str(device)
+    if name.startswith("cuda") and torch.version.cuda is None:
+        raise ValueError(f"device '{name}' is not available: this torch was built without CUDA")
     if name == "cuda" and torch.cuda.is_available():
         return f"cuda:{torch.cuda.current_device()}"
     return "cpu" if name == "cpu:0" else name

@@ -1,0 +1,185 @@
+// The CUDA backend: finds each job its scratch memory and its stream.
+#include "sampling/backend.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "sampling/cuda/queue.h"
+#include "sampling/cuda/self_check.h"
+#include "sampling/cuda/status.h"
+
+namespace samedraw {
+namespace cuda {
+namespace {
+
+// Lays the scratch memory out from `base`, and returns its size.
+std::size_t lay_out(const Needs& needs, const KernelLimits& limits, std::byte* base,
+                    Workspace& workspace) {
+  std::size_t size = 0;
+  const auto take = [&]<class T>(Slices<T>& slices, std::int64_t count, int each) {
+    // No two slices share a cache line.
+    const std::size_t bytes = (each * sizeof(T) + 127) / 128 * 128;
+    if (base != nullptr)
+      slices = {reinterpret_cast<T*>(base + size), static_cast<std::int64_t>(bytes / sizeof(T))};
+    size += bytes * count;
+  };
+  const int tiles = tiles_for(needs.vocab_size);
+  const std::int64_t blocks = std::min<std::int64_t>(needs.rows, limits.blocks);
+  take(workspace.raw_tile_max, needs.rows, tiles);
+  take(workspace.strip_nans, needs.rows, strips_for(needs.vocab_size));
+  if (needs.edits) {
+    take(workspace.tile_max, blocks, tiles);
+    take(workspace.stale, blocks, tiles);
+    take(workspace.allowed, blocks, tiles * kTileWords);
+    take(workspace.touched, blocks, tiles * kTileWords);
+    take(workspace.edited, blocks, needs.vocab_size);
+  }
+  if (needs.long_lists) take(workspace.long_list, blocks, needs.vocab_size);
+  return size;
+}
+
+// Cuts copies down to a size for one block.
+std::vector<Copy> in_pieces(std::span<const Copy> copies) {
+  constexpr std::size_t kMostBytes = 16 << 10;
+  std::vector<Copy> pieces;
+  for (const Copy& copy : copies) {
+    if (copy.bytes == 0) continue;
+    const std::size_t most_rows = std::max<std::size_t>(kMostBytes / copy.bytes, 1);
+    for (std::size_t row = 0; row < copy.rows; row += most_rows) {
+      for (std::size_t at = 0; at < copy.bytes; at += kMostBytes) {
+        pieces.push_back(
+            {static_cast<std::byte*>(copy.to) + row * copy.to_pitch + at, copy.to_pitch,
+             static_cast<const std::byte*>(copy.from) + row * copy.from_pitch + at, copy.from_pitch,
+             std::min(copy.bytes - at, kMostBytes), std::min(copy.rows - row, most_rows)});
+      }
+    }
+  }
+  return pieces;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(Gpu& gpu) : gpu_(gpu), queue_(Queue::create(gpu)) {}
+
+  [[nodiscard]] Device device() const override { return {Device::Kind::cuda, gpu_.index}; }
+  void set_stream(void* stream) override { queue_->set_stream(static_cast<cudaStream_t>(stream)); }
+
+  [[nodiscard]] bool capturing() const override {
+    const DeviceScope scope(gpu_.index);
+    return queue_->capturing();
+  }
+
+  Buffer allocate(std::size_t bytes) override {
+    const DeviceScope scope(gpu_.index);
+    return queue_->allocate(bytes);
+  }
+
+  void upload(void* to, const void* from, std::size_t bytes) override {
+    const DeviceScope scope(gpu_.index);
+    queue_->upload(to, from, bytes);
+  }
+
+  void download(void* to, const void* from, std::size_t bytes) override {
+    const DeviceScope scope(gpu_.index);
+    queue_->download(to, from, bytes);
+  }
+
+  void copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
+                 std::size_t bytes, std::size_t rows) override {
+    if (rows != 1) return copy_all(std::array{Copy{to, to_pitch, from, from_pitch, bytes, rows}});
+    if (bytes == 0) return;
+    const DeviceScope scope(gpu_.index);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue_->stream()),
+          "copy on the device");
+  }
+
+  void copy_all(std::span<const Copy> copies) override {
+    const std::vector<Copy> pieces = in_pieces(copies);
+    if (pieces.empty()) return;
+    const DeviceScope scope(gpu_.index);
+    const Buffer list = queue_->allocate(pieces.size() * sizeof(Copy));
+    queue_->upload(list.get(), pieces.data(), pieces.size() * sizeof(Copy));
+    launch_copies(reinterpret_cast<const Copy*>(list.get()), pieces.size(), queue_->stream());
+  }
+
+  void fill(void* to, std::uint32_t word, std::size_t words) override {
+    const DeviceScope scope(gpu_.index);
+    launch_fill(to, word, words, queue_->stream());
+  }
+
+  void reserve(const Needs& needs) override {
+    // Powers of two, so that a batch that grows row by row seldom moves the memory.
+    const auto rows =
+        static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(needs.rows)));
+    const Needs all{std::max(needs_.vocab_size, needs.vocab_size),
+                    std::clamp<std::int64_t>(rows, needs_.rows, gpu_.limits.spread_rows),
+                    needs_.edits || needs.edits, needs_.long_lists || needs.long_lists};
+    if (all.vocab_size == needs_.vocab_size && all.rows == needs_.rows &&
+        all.edits == needs_.edits && all.long_lists == needs_.long_lists) {
+      return;
+    }
+    Workspace workspace;
+    const std::size_t bytes = lay_out(all, gpu_.limits, nullptr, workspace);
+    Buffer scratch = allocate(bytes);
+    lay_out(all, gpu_.limits, scratch.get(), workspace);
+    if (!workspace_) workspace_ = allocate(sizeof workspace);
+    upload(workspace_.get(), &workspace, sizeof workspace);
+    scratch_ = std::move(scratch);
+    scratch_bytes_ = bytes;
+    needs_ = all;
+  }
+
+  [[nodiscard]] std::size_t scratch_bytes() const override { return scratch_bytes_; }
+
+  void run(const StepJob& job) override { run_rows(job, job.slots.vocab_size); }
+  void run(const ScoreJob& job) override { run_rows(job, job.vocab_size); }
+
+  void run(const UpdateJob& job) override {
+    const DeviceScope scope(gpu_.index);
+    launch(job, queue_->stream());
+  }
+
+ private:
+  template <class Job>
+  void run_rows(const Job& job, int vocab_size) {
+    reserve({vocab_size, job.logits.rows});
+    const DeviceScope scope(gpu_.index);
+    launch(job, reinterpret_cast<const Workspace*>(workspace_.get()), gpu_.limits,
+           queue_->stream());
+  }
+
+  Gpu& gpu_;
+  std::shared_ptr<Queue> queue_;
+  Needs needs_;
+  Buffer workspace_;  // never moves
+  Buffer scratch_;
+  std::size_t scratch_bytes_ = 0;
+};
+
+// On a stream of its own, so that it neither waits for the caller's work nor joins a capture.
+void check_once(Gpu& gpu) {
+  const std::lock_guard lock(gpu.check_mutex);
+  if (gpu.checked) return;
+  const DeviceScope scope(gpu.index);
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  const std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> owner(stream,
+                                                                          cudaStreamDestroy);
+  CudaBackend backend(gpu);
+  backend.set_stream(stream);
+  check_against_cpu(backend);
+  gpu.checked = true;
+}
+
+}  // namespace
+}  // namespace cuda
+
+std::shared_ptr<Backend> make_cuda_backend(int index) {
+  cuda::Gpu& gpu = cuda::Gpu::open(index);
+  cuda::check_once(gpu);
+  return std::make_shared<cuda::CudaBackend>(gpu);
+}
+
+std::vector<int> cuda_archs() { return {SAMEDRAW_CUDA_ARCH_LIST}; }
+
+}  // namespace samedraw

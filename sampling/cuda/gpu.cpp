@@ -1,0 +1,79 @@
+#include "sampling/cuda/gpu.h"
+
+#include <map>
+#include <memory>
+
+#include "sampling/cuda/status.h"
+#include "sampling/errors.h"
+
+namespace samedraw::cuda {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void unavailable(int index, const Parts&... why) {
+  cudaGetLastError();
+  refuse("device 'cuda:", index, "' is not available: ", why...);
+}
+
+void require_present(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    unavailable(index, "there is no NVIDIA driver, or it is too old for CUDA ",
+                CUDART_VERSION / 1000);
+  }
+  if (status != cudaSuccess) unavailable(index, cudaGetErrorString(status));
+  if (index < 0 || index >= count) unavailable(index, "the number of visible GPUs is ", count);
+}
+
+int attribute(cudaDeviceAttr name, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, index), "describe the device");
+  return value;
+}
+
+cudaMemPool_t make_pool(int index) {
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = index;
+  cudaMemPool_t pool = nullptr;
+  check(cudaMemPoolCreate(&pool, &properties), "create a memory pool");
+  std::uint64_t keep_all = UINT64_MAX;
+  check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_all),
+        "configure the memory pool");
+  return pool;
+}
+
+std::unique_ptr<Gpu> set_up(int index) {
+  require_present(index);
+  const DeviceScope scope(index);
+  const BesideCapture beside;
+  auto gpu = std::make_unique<Gpu>();
+  gpu->index = index;
+  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index);
+  try {
+    gpu->limits = load_kernels(multiprocessors);
+  } catch (const std::runtime_error& error) {
+    unavailable(index, error.what(), ". It is sm_",
+                attribute(cudaDevAttrComputeCapabilityMajor, index),
+                attribute(cudaDevAttrComputeCapabilityMinor, index),
+                "; samedraw needs sm_80 or later, and a build whose SAMEDRAW_CUDA_ARCHS covers it");
+  }
+  gpu->pool = make_pool(index);
+  return gpu;
+}
+
+}  // namespace
+
+Gpu& Gpu::open(int index) {
+  // Never destroyed: buffers may be dropped during exit, in any order.
+  static auto* gpus = new std::map<int, std::unique_ptr<Gpu>>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  std::unique_ptr<Gpu>& gpu = (*gpus)[index];
+  if (!gpu) gpu = set_up(index);
+  return *gpu;
+}
+
+}  // namespace samedraw::cuda

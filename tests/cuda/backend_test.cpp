@@ -1,0 +1,272 @@
+// The host's side of the CUDA backend: launches, staging, streams, graphs and errors.
+#include <gmock/gmock.h>
+
+#include <numeric>
+
+#include "sampling/cuda/staging.h"
+#include "twins.h"
+
+namespace samedraw::cuda {
+namespace {
+
+using harness::counters;
+using harness::settings;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr int kVocab = 515;
+
+SamplingParams chat() { return {.temperature = 0.7, .top_k = 50, .top_p = 0.9}; }
+SamplingParams penalised() {
+  return {.repetition_penalty = 3, .frequency_penalty = 1, .logprobs = 2};
+}
+
+cudaStream_t new_stream() {
+  cudaStream_t stream = nullptr;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  return stream;
+}
+
+template <class F>
+cudaGraph_t capture(cudaStream_t stream, F calls) {
+  cudaGraph_t graph = nullptr;
+  cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+  calls();
+  EXPECT_EQ(cudaSuccess, cudaStreamEndCapture(stream, &graph));
+  return graph;
+}
+
+using CudaBackend = harness::HarnessTest;
+
+TEST_F(CudaBackend, ASteadyStepIsOneCopyAndTwoLaunchesWithNoWaitOrAllocation) {
+  Twins twins(kVocab);
+  twins.add("a", chat());
+  twins.add("b", penalised());
+  twins.add("c", {.logprobs = -1, .dry_multiplier = 1, .typical_p = 0.5});
+  const TestLogits logits(3, kVocab, 0);
+  twins.step({"a", "b", "c"}, logits.view());
+  const harness::Counters before = counters();
+  for (int step = 0; step < 10; ++step) twins.gpu.step({"a", "b", "c"}, logits.view());
+  EXPECT_EQ(20, counters().launches - before.launches);
+  EXPECT_EQ(10, counters().copies - before.copies);
+
+  twins.gpu.remove_request("a");
+  twins.gpu.add_request("d", TokenIds{1}, penalised());
+  twins.gpu.step({"d", "b", "c"}, logits.view());
+  EXPECT_EQ(before.host_waits, counters().host_waits);
+  EXPECT_EQ(before.allocations, counters().allocations);
+  EXPECT_EQ(cudaSuccess, cudaDeviceSynchronize());
+}
+
+// Nothing runs until the end, though histories grow, slots are reused and the stream changes.
+TEST_F(CudaBackend, AHostFarAheadOfTheDeviceGetsTheCpusResults) {
+  Twins twins(kVocab);
+  twins.add("a", penalised());
+  twins.add("b", chat());
+  const std::array<cudaStream_t, 3> streams = {nullptr, new_stream(), new_stream()};
+  const TestLogits logits(2, kVocab, 0);
+  const std::int64_t waits = counters().host_waits;
+  std::vector<std::pair<Output, Output>> outputs;
+  for (int step = 0; step < 300; ++step) {
+    twins.gpu.set_stream(streams[step / 7 % 3]);
+    if (step % 20 == 0) {
+      twins.both([](Runner& runner) { runner.remove_request("b"); });
+      twins.add("b", chat(), TokenIds(30000 + step, 1));
+    }
+    const std::vector<ReqId> ids = {step % 2 == 0 ? "a" : "b", step % 2 == 0 ? "b" : "a"};
+    outputs.emplace_back(twins.cpu.step(ids, logits.view()), twins.gpu.step(ids, logits.view()));
+  }
+  EXPECT_EQ(waits, counters().host_waits);
+  for (const auto& [cpu, gpu] : outputs) expect_same_bits(cpu, gpu);
+}
+
+TEST_F(CudaBackend, PinnedMemoryIsBoundedHoweverMuchIsUploaded) {
+  const std::shared_ptr<Backend> backend = make_backend(kGpu);
+  std::vector<std::uint32_t> words((Staging::kMaxInFlight + 20) * Chunk::kBytes / 4 + 3);
+  std::iota(words.begin(), words.end(), 0);
+  const Buffer buffer = backend->allocate(4 * words.size());
+  backend->upload(buffer.get(), words.data(), 4 * words.size());
+  const std::int64_t allocations = counters().allocations;
+  std::iota(words.begin(), words.end(), 5);
+  backend->upload(buffer.get(), words.data(), 4 * words.size());
+  EXPECT_EQ(allocations, counters().allocations);
+  EXPECT_TRUE(words == words_of(*backend, buffer, 4 * words.size()));
+}
+
+TEST_F(CudaBackend, ACapturedRunReplaysForOtherRequestsAfterMemoryHasGrown) {
+  Twins twins(kVocab);
+  twins.add("a", chat());
+  const TestLogits logits(3, kVocab, 0);
+  cudaStream_t side = new_stream();
+  const auto batch = twins.gpu.prepare({"a", {}, {}}, {.logprobs_width = 2});
+  Output out = twins.gpu.run(batch, logits.view(), {.commit = false});
+  twins.gpu.set_stream(side);
+  cudaGraph_t graph = capture(side, [&] { twins.gpu.run(batch, logits.view(), {.out = &out}); });
+  twins.gpu.set_stream(nullptr);
+
+  const std::size_t scratch = twins.gpu.scratch_bytes();
+  twins.add("b", penalised());
+  twins.add("c", {.dry_multiplier = 2});
+  EXPECT_GT(twins.gpu.scratch_bytes(), scratch);
+  for (int step = 0; step < 280; ++step) {
+    const std::vector<ReqId> ids = {"c", step % 2 == 0 ? ReqId("a") : ReqId(), "b"};
+    twins.gpu.prepare(ids, {.out = &out});
+    cudaGraphLaunch(graph, nullptr);
+    const Output expected = twins.cpu.step(ids, logits.view(), {}, {.logprobs_width = 2});
+    if (step % 31 == 0) expect_same_bits(expected, out);
+  }
+  EXPECT_EQ(twins.cpu.output_token_ids("b"), twins.gpu.output_token_ids("b"));
+  cudaGraphDestroy(graph);
+}
+
+TEST_F(CudaBackend, CallsThatAGraphCannotReplayAreRefusedAndLeaveTheCaptureWhole) {
+  Twins twins(kVocab);
+  twins.add("a", chat());
+  const TestLogits logits(1, kVocab, 0);
+  cudaStream_t stream = new_stream();
+  twins.gpu.set_stream(stream);
+  const auto refused = ThrowsMessage<std::invalid_argument>(HasSubstr("being captured"));
+  cudaGraphDestroy(capture(stream, [&] {
+    EXPECT_THAT([&] { twins.gpu.step({"a"}, logits.view()); }, refused);
+    EXPECT_THAT([&] { twins.gpu.add_request("b", {}, {}); }, refused);
+    EXPECT_THAT([&] { return twins.gpu.output_token_ids("a"); }, refused);
+  }));
+  twins.step({"a"}, logits.view());
+}
+
+TEST_F(CudaBackend, MemoryThatIsDroppedDuringACaptureIsFreedAfterIt) {
+  make_backend(kGpu);
+  cudaDeviceSynchronize();
+  const std::int64_t bytes = counters().live_bytes;
+  cudaStream_t stream = new_stream();
+  std::shared_ptr<Backend> backend = make_backend(kGpu);
+  backend->set_stream(stream);
+  Buffer buffer = backend->allocate(1000);
+  cudaGraphDestroy(capture(stream, [&] {
+    backend.reset();
+    buffer.reset();
+  }));
+  make_backend(kGpu);
+  EXPECT_EQ(cudaSuccess, cudaDeviceSynchronize());
+  EXPECT_EQ(bytes, counters().live_bytes);
+}
+
+TEST_F(CudaBackend, AnOutputOutlivesItsRunnerWithItsWorkStillQueued) {
+  const TestLogits logits(1, kVocab, 0);
+  const auto [cpu, gpu] = [&] {
+    Twins twins(kVocab);
+    twins.add("a", penalised());
+    return std::pair{twins.cpu.step({"a"}, logits.view()), twins.gpu.step({"a"}, logits.view())};
+  }();
+  expect_same_bits(cpu, gpu);
+}
+
+TEST_F(CudaBackend, ScratchFollowsTheFeaturesInUseAndNotTheRows) {
+  const std::shared_ptr<Backend> backend = make_backend(kGpu);
+  backend->reserve({128256, 1000});
+  const std::size_t plain = backend->scratch_bytes();
+  EXPECT_LT(plain, 128256);
+  backend->reserve({128256, 1 << 20});
+  EXPECT_EQ(plain, backend->scratch_bytes());
+  backend->reserve({128256, 1, true});
+  EXPECT_LT(backend->scratch_bytes() - plain, settings().multiprocessors * 128256 * 4.5);
+  EXPECT_GT(backend->scratch_bytes() - plain, settings().multiprocessors * 128256 * 4.0);
+}
+
+TEST_F(CudaBackend, RowsAreCopiedAndFilledAtAnyPitch) {
+  const std::shared_ptr<Backend> backend = make_backend(kGpu);
+  const std::array<std::uint32_t, 4> from = {1, 2, 3, 4};
+  const Buffer to = backend->allocate(32);
+  backend->fill(to.get(), 9, 8);
+  backend->copy_rows(to.get(), 12, from.data(), 8, 8, 2);
+  backend->copy_rows(to.get() + 20, 8, from.data(), 0, 4, 2);
+  EXPECT_THAT(words_of(*backend, to, 32), testing::ElementsAre(1, 2, 9, 3, 4, 1, 9, 1));
+}
+
+TEST_F(CudaBackend, ManyCopiesOfAnySizeAndAlignmentTakeOneLaunch) {
+  std::vector<std::uint32_t> from(1 << 16);
+  std::iota(from.begin(), from.end(), 0x01020304);
+  const auto copied = [&](Device device) {
+    constexpr std::size_t kRoom = 1 << 17;
+    const std::shared_ptr<Backend> backend = make_backend(device);
+    const Buffer to = backend->allocate(12 * kRoom);
+    backend->fill(to.get(), 0, 3 * kRoom);
+    std::vector<Copy> copies;
+    for (const std::size_t unit : {1, 2, 4, 16}) {
+      for (const auto& [width, rows] :
+           {std::array<std::size_t, 2>{0, 5}, {3, 1999}, {40000 / unit + 1, 2}}) {
+        const std::size_t bytes = width * unit;
+        copies.push_back({to.get() + copies.size() * kRoom + unit, bytes + unit, from.data() + 4,
+                          bytes + 2 * unit, bytes, rows});
+      }
+    }
+    const std::int64_t launches = counters().launches;
+    backend->copy_all(copies);
+    EXPECT_EQ(backend->on_host() ? 0 : 1, counters().launches - launches);
+    return words_of(*backend, to, 12 * kRoom);
+  };
+  EXPECT_TRUE(copied({}) == copied(kGpu));
+}
+
+TEST_F(CudaBackend, ABadTokenOnTheDeviceFailsItsRequestAlone) {
+  Twins twins(kVocab);
+  twins.add("a", penalised());
+  twins.add("b", penalised());
+  const TokenIds tokens = {kVocab, 7};
+  twins.gpu.append({"a", "b"}, {tokens.data(), 2, 1, 1});
+  const Lists lists = twins.gpu.step({"a", "b"}, TestLogits(2, kVocab, 0).view()).tolists();
+  EXPECT_THAT(lists.finish_reasons, testing::ElementsAre(FinishReason::error, FinishReason::none));
+  EXPECT_THAT(twins.gpu.output_token_ids("b"), testing::ElementsAre(7, testing::_));
+}
+
+TEST_F(CudaBackend, RunningOutOfMemoryLosesNothing) {
+  Twins twins(kVocab);
+  twins.add("a", chat());
+  settings().memory_limit = counters().live_bytes + 100000;
+  EXPECT_THAT([&] { twins.gpu.add_request("b", TokenIds(100000, 1), {}); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("bytes on cuda:0: out of memory")));
+  EXPECT_FALSE(twins.gpu.contains("b"));
+  twins.step({"a"}, TestLogits(1, kVocab, 0).view());
+}
+
+// A device is set up once in a process, so each of the following has one of its own.
+
+TEST_F(CudaBackend, AGpuThatIsMissingOrTooOldIsNamed) {
+  const auto make = [] { make_backend({Device::Kind::cuda, 1}); };
+  EXPECT_THAT(make, ThrowsMessage<std::invalid_argument>(
+                        HasSubstr("'cuda:1' is not available: the number of visible GPUs is 1")));
+  settings().devices = 0;
+  EXPECT_THAT(make, ThrowsMessage<std::invalid_argument>(HasSubstr("no device")));
+  settings().devices = 2;
+  settings().compute_major = 7;
+  EXPECT_THAT(make, ThrowsMessage<std::invalid_argument>(HasSubstr("It is sm_70")));
+}
+
+TEST_F(CudaBackend, ADeviceThatDiffersFromTheCpuIsRefusedUntilItAgrees) {
+  settings().devices = 3;
+  settings().corrupt_downloads = true;
+  const auto make = [] { make_backend({Device::Kind::cuda, 2}); };
+  EXPECT_THAT(
+      make, ThrowsMessage<std::runtime_error>(HasSubstr("'cuda:2' failed samedraw's self-check")));
+  EXPECT_THROW(make(), std::runtime_error);
+  settings().corrupt_downloads = false;
+  make();
+  const std::int64_t launches = counters().launches;
+  make();
+  EXPECT_EQ(launches, counters().launches);
+}
+
+TEST_F(CudaBackend, AnotherDeviceOfAnOlderKindWorksAndIsNotLeftCurrent) {
+  settings().devices = 4;
+  settings().compute_major = 8;
+  Runner runner(Twins::configure(kVocab, {Device::Kind::cuda, 3}));
+  runner.add_request("a", {}, {.allowed_token_ids = TokenIds{77}});
+  EXPECT_EQ(TokenIds{77},
+            runner.step({"a"}, TestLogits(1, kVocab, 0).view()).tolists().sampled_token_ids[0]);
+  int current = -1;
+  cudaGetDevice(&current);
+  EXPECT_EQ(0, current);
+}
+
+}  // namespace
+}  // namespace samedraw::cuda

@@ -1,0 +1,45 @@
+"""What nvcc made of the kernels, and what a machine without a GPU is told."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from samedraw import _C, Runner, info
+
+# Anything approximate or flushed to zero; and arithmetic that names no rounding, which the
+# assembler is free to fuse.
+INEXACT = re.compile(r"\b\w+(?:\.\w+)*\.(?:approx|ftz|full)\b|\b(?:add|sub|mul|mad)\.f(?:32|64)\b")
+
+
+@pytest.fixture(scope="module")
+def ptx():
+    if not info()["cuda_archs"]:
+        pytest.skip("samedraw was built without CUDA")
+    modules = re.findall(rb"\.version \d+\.\d+\n[^\0]+", Path(_C.__file__).read_bytes())
+    (ours,) = [module for module in modules if b"entry_kernel" in module]
+    return ours.decode()
+
+
+@pytest.mark.parametrize(
+    "line", ["ex2.approx.f32 a, b;", "fma.rn.ftz.f32 a;", "div.full.f32 a;", "mul.f64 a, b, c;"]
+)
+def test_the_search_for_inexact_instructions_finds_them(line):
+    assert INEXACT.search(line)
+
+
+def test_the_kernels_use_only_exactly_rounded_arithmetic(ptx):
+    for exact in "fma.rn.f32", "mul.rn.f64", "div.rn.f32", "div.rn.f64", "sqrt.rn.f64":
+        assert exact in ptx
+    assert not set(INEXACT.findall(ptx))
+
+
+def test_the_kernels_read_logits_16_bytes_at_a_time(ptx):
+    assert re.search(r"ld\.global\.nc\.v4\.[ub]32", ptx)
+
+
+def test_asking_for_a_gpu_that_is_not_there_names_the_device():
+    name = f"cuda:{torch.cuda.device_count()}"
+    with pytest.raises(ValueError, match=f"device '{name}' is not available: ."):
+        Runner(8, device=name)

@@ -1,0 +1,122 @@
+"""What only a real GPU can show: torch's streams and graphs, and tensors past 4 GiB."""
+
+import pickle
+
+import pytest
+import torch
+
+from samedraw import Runner, SamplingParams, sample
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+VOCAB = 32003
+REQUESTS = {
+    "chat": SamplingParams(temperature=0.7, top_k=50, top_p=0.9, logprobs=2),
+    "plain": SamplingParams(),
+    "penalised": SamplingParams(repetition_penalty=1.5, frequency_penalty=0.5, logprobs=1),
+    "dry": SamplingParams(temperature=0, dry_multiplier=0.8),
+}
+
+
+def twins(names=tuple(REQUESTS), device="cuda"):
+    runners = Runner(VOCAB, seed=1), Runner(VOCAB, device=device, seed=1)
+    add(runners, names)
+    return runners
+
+
+def add(runners, names):
+    for runner in runners:
+        for name in names:
+            runner.add_request(name, [1, 2, 3, 1, 2], REQUESTS[name])
+
+
+def logits_for(rows, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return (4 * torch.randn(rows, VOCAB, generator=generator)).bfloat16()
+
+
+def keep_stream_busy():
+    """Returns an event that is not reached for a second or so."""
+    torch.cuda._sleep(2**31 - 1)
+    return torch.cuda.current_stream().record_event()
+
+
+def test_the_host_runs_steps_ahead_without_waiting():
+    (cpu, gpu), logits = twins(), logits_for(4)
+    on_gpu, orders = logits.cuda(), [list(REQUESTS), list(REQUESTS)[::-1]] * 30
+    gpu.step(orders[0], on_gpu, commit=False).tolists()
+    reached = keep_stream_busy()
+    outputs = [gpu.step(order, on_gpu) for order in orders]
+    assert not reached.query()
+    for order, out in zip(orders, outputs, strict=True):
+        assert out.sampled_token_ids.device == on_gpu.device
+        assert out.tolists() == cpu.step(order, logits).tolists()
+
+
+def test_a_step_follows_torchs_current_stream_and_the_step_before_it():
+    (cpu, gpu), logits, names = twins(), logits_for(4), list(REQUESTS)
+    ready, late = logits.cuda(), torch.zeros_like(logits, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_stream_busy()
+        late.copy_(ready)
+        first = gpu.step(names, late)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        second = gpu.step(names, ready)
+    assert first.tolists() == cpu.step(names, logits).tolists()
+    assert second.tolists() == cpu.step(names, logits).tolists()
+
+
+def test_a_captured_run_replays_for_other_requests():
+    cpu, gpu = runners = twins(["chat"])
+    logits = logits_for(4).cuda()
+    batch = gpu.prepare(["chat", None, None, None], logprobs_width=2)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gpu.run(batch, logits)
+    add(runners, ["plain", "penalised", "dry"])
+    for step in range(300):
+        names = ["dry", "chat" if step % 2 else None, "penalised", "plain"]
+        fresh = logits_for(4, step % 5)
+        logits.copy_(fresh)
+        gpu.prepare(names, out=out)
+        graph.replay()
+        assert out.tolists() == cpu.step(names, fresh).tolists()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_step_inside_a_capture_is_refused():
+    (cpu, gpu), logits = twins(), logits_for(1)
+    on_gpu = logits.cuda()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="captured"):
+        gpu.step(["chat"], on_gpu)
+    assert gpu.step(["chat"], on_gpu).tolists() == cpu.step(["chat"], logits).tolists()
+
+
+@pytest.mark.parametrize("rows", [1, 200, 3000])
+def test_few_and_many_rows_agree_with_the_cpu(rows):
+    logits, params = logits_for(rows), [*REQUESTS.values()] * rows
+    got, want = (sample(x, params[:rows], seed=1) for x in (logits.cuda(), logits))
+    assert got.tolists() == want.tolists()
+
+
+def test_a_row_past_2_to_the_31_elements_is_read():
+    if torch.cuda.mem_get_info()[0] < 5 * 2**30:
+        pytest.skip("needs 5 GiB of free GPU memory")
+    memory = torch.zeros(2**31 + 8 + VOCAB, dtype=torch.bfloat16, device="cuda")
+    logits = memory.as_strided((2, VOCAB), (2**31 + 8, 1))
+    logits[1, 77] = 1
+    assert sample(logits, SamplingParams(temperature=0)).tolists().sampled_token_ids == [[0], [77]]
+
+
+def test_an_output_pickles():
+    out = twins()[1].step(list(REQUESTS), logits_for(4).cuda())
+    assert pickle.loads(pickle.dumps(out)).tolists() == out.tolists()
+
+
+def test_a_runner_on_another_gpu_leaves_the_current_one_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    (cpu, gpu), logits = twins(device="cuda:1"), logits_for(1)
+    assert gpu.step(["chat"], logits.to("cuda:1")).tolists() == cpu.step(["chat"], logits).tolists()
+    assert torch.cuda.current_device() == 0

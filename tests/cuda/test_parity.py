@@ -1,0 +1,163 @@
+"""The CUDA kernels give the CPU's bits, under the harness and on a GPU if there is one.
+
+Results are compared by repr, which tells 0.0 from -0.0.
+"""
+
+import random
+
+import pytest
+import torch
+
+from reference.cases import CASES, assert_expected_logprobs, case_grammar, case_logits
+from reference.compare import Tally, check
+from reference.engine import Engine
+from reference.scenarios import LARGE_VOCABS, MEDIUM_VOCABS, Scenario, pack_bits
+from samedraw import Runner, SamplingParams, dp, sample, score
+
+
+def assert_same(got, want, context):
+    """Names the requests that differ, without printing whole vocabularies."""
+    assert got.keys() == want.keys()
+    different = [key for key in want if repr(got[key]) != repr(want[key])]
+    assert not different, f"{context}: {different}"
+
+
+def bits(tensors):
+    return [None if t is None else t.cpu().contiguous().view(torch.int32).tolist() for t in tensors]
+
+
+def run_case(case, device):
+    runner = Runner(case["vocab_size"], device=device, eos_token_ids=case["eos_token_ids"])
+    for name, request in case["requests"].items():
+        params = SamplingParams(**request["params"])
+        runner.add_request(name, request["prompt"], params, request["output"])
+    for step in case["steps"]:
+        names = [name for name, rows in step["logits"].items() for _ in rows]
+        logits = case_logits(case, [row for rows in step["logits"].values() for row in rows])
+        mask = pack_bits([case_grammar(case, step, name) for name in names]).to(device)
+        yield runner.step(
+            list(step["logits"]),
+            logits.to(device),
+            mask if "grammar" in step else None,
+            draft_token_ids=step.get("drafts"),
+        ).tolists()
+
+
+def test_worked_cases_hold(kernels):
+    for index, case in enumerate(CASES):
+        with kernels(index) as device:
+            results = list(run_case(case, device))
+        assert repr(results) == repr(list(run_case(case, "cpu"))), case["name"]
+        for lists, step in zip(results, case["steps"], strict=True):
+            for i, expected in enumerate(step["expect"].values()):
+                assert lists.sampled_token_ids[i] == expected["tokens"], case["name"]
+                wanted = expected.get("logprobs", [])
+                for got, want in zip(lists.logprobs[i] or [], wanted, strict=True):
+                    assert_expected_logprobs(want, got.logprob, got.rank, got.top, got.named)
+
+
+def check_scenario(kernels, scenario):
+    with kernels(scenario.seed) as device:
+        engine = Engine(scenario, device=device).finish()
+    assert_same(engine.transcripts, Engine(scenario).finish().transcripts, scenario)
+    return engine
+
+
+def test_many_controls_in_one_batch_agree_with_the_cpu(kernels):
+    """Short enough for compute-sanitizer, which `ci/gpu` runs it under."""
+    check_scenario(kernels, Scenario(7, 5003, num_requests=24, num_steps=2))
+
+
+def test_mixed_batches_agree_with_the_cpu_and_with_float64(kernels):
+    tally = Tally()
+    for seed in range(60):
+        engine = check_scenario(kernels, Scenario(seed, num_requests=5 + seed % 8))
+        if seed < 12:
+            check(engine, tally)
+    tally.assert_excuses_are_rare()
+
+
+@pytest.mark.parametrize("vocab_size", MEDIUM_VOCABS + LARGE_VOCABS)
+def test_long_rows_agree_with_the_cpu(kernels, vocab_size):
+    for seed in vocab_size, vocab_size + 1:
+        check_scenario(kernels, Scenario(seed, vocab_size, num_requests=8 + seed % 2, num_steps=2))
+
+
+def test_drafts_idle_rows_and_resuming_change_nothing(kernels):
+    for seed in range(100, 120):
+        scenario, rng = Scenario(seed), random.Random(seed)
+        expected = Engine(scenario).finish().transcripts
+        with kernels(seed) as device:
+            engine = Engine(scenario, device=device)
+            while active := engine.active():
+                chosen, drafts = rng.sample(active, rng.randint(1, len(active))), {}
+                for req_id in chosen:
+                    done = len(engine.transcripts[req_id].tokens)
+                    ahead = expected[req_id].tokens[done:-1][: rng.randint(0, 3)]
+                    drafts[req_id] = [rng.choice([token] * 3 + [0]) for token in ahead]
+                    if done and rng.random() < 0.3:
+                        engine.runner.remove_request(req_id)
+                        engine.add(req_id)
+                engine.step([None, *chosen], drafts)
+        assert_same(engine.transcripts, expected, scenario)
+
+
+def test_appending_and_rolling_back_agree_with_the_cpu(kernels):
+    def run(scenario, device):
+        engine, req_ids = Engine(scenario, device=device), list(scenario.requests)
+        tokens = torch.tensor([scenario.common[:4]] * len(req_ids), device=device)
+        engine.runner.append(req_ids, tokens, torch.arange(len(req_ids), device=device) % 5)
+        engine.step(req_ids)
+        for req_id in req_ids:
+            engine.runner.truncate(req_id, len(engine.runner.output_token_ids(req_id)) // 2)
+        engine.step(req_ids)
+        return engine.transcripts
+
+    for seed in range(200, 215):
+        scenario = Scenario(seed)
+        with kernels(seed) as device:
+            got = run(scenario, device)
+        assert_same(got, run(scenario, "cpu"), scenario)
+
+
+def test_outputs_merge_and_split_on_the_device(kernels):
+    for seed in range(300, 310):
+        scenario = Scenario(seed)
+        req_ids = list(scenario.requests)
+        shares = [req_ids[:3], req_ids[3:]]
+        with kernels(seed) as device:
+            parts = [Engine(scenario, device=device, req_ids=ids).step(ids) for ids in shares]
+            merged = dp.merge(parts)
+            pieces = dp.split(merged, shares)
+        assert repr(merged.tolists()) == repr(Engine(scenario).step(req_ids).tolists())
+        assert [piece.tolists() for piece in pieces] == [part.tolists() for part in parts]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_sample_and_score_agree_with_the_cpu(kernels, dtype):
+    logits = (3 * torch.randn(11, 5003, generator=torch.Generator().manual_seed(0))).to(dtype)
+    params = SamplingParams(top_p=0.9, seed=1, logprobs=3, return_sampling_mask=True)
+
+    def run(device):
+        out = sample(logits.to(device), params, positions=range(11))
+        tokens, options = out.sampled_token_ids[:, 0], {"top_n": 4, "named_token_ids": [7, 5002]}
+        return [
+            *bits([tokens, *out.logprobs_tensors, out.kept_tensors.token_ids]),
+            *bits(score(logits.to(device), tokens, temperature=0.7, **options)),
+            *bits(score(logits.to(device), tokens, kept_token_ids=out.kept_tensors)),
+        ]
+
+    with kernels() as device:
+        got = run(device)
+    assert got == run("cpu")
+
+
+def test_every_half_precision_value_is_read_alike(kernels):
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16)
+    params = SamplingParams(temperature=0, logprobs=-1, logprobs_mode="raw_logits")
+    for dtype in torch.bfloat16, torch.float16:
+        logits = patterns.view(dtype)[None]
+        with kernels() as device:
+            out = sample(logits.to(device), params)
+        assert bits(out.vocab_tensors) == bits(sample(logits, params).vocab_tensors)
+        assert out.num_nans.item() == logits.isnan().sum()
