@@ -157,7 +157,8 @@ void open_saved(Input& input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   namespace fuzz = samedraw::fuzz;
-  fuzz::Input input(data, size);
+  // More damage than this only trips the first check.
+  fuzz::Input input(data, std::min<std::size_t>(size, 80));
   const std::size_t call = input.below(fuzz::kCalls.size() + 1);
   try {
     if (call < fuzz::kCalls.size()) {

@@ -54,7 +54,8 @@ class Group:
     @property
     def default_device(self) -> torch.device:
         """The current GPU if the group has NCCL, else the CPU."""
-        if self._process_group.name() != "nccl":
+        group, gpu = self._process_group, torch.device("cuda")
+        if gpu not in group._device_types or group._get_backend(gpu).name() != "nccl":
             return _CPU
         return torch.device("cuda", torch.cuda.current_device())
 

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=positive_int,
         default=300,
-        help="seconds to wait for a rank (default: 300)",
+        help="seconds to wait for a rank (default: %(default)s)",
     )
     add("--json", action="store_true", help="print the results as JSON")
 

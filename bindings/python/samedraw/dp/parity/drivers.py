@@ -171,11 +171,11 @@ class Merged(_Homes):
 class Sharded:
     """A `ShardedRunner`, whose ranks other than 0 are not told the seed."""
 
-    def __init__(self, group: Group, *args: Any, seed: int, **options: Any) -> None:
+    def __init__(self, group: Group, *args: Any, **options: Any) -> None:
+        if group.rank != 0:
+            options["seed"] = None
         self.group = group
-        self.runner = ShardedRunner(
-            *args, group=group, **options | {"seed": seed if group.rank == 0 else None}
-        )
+        self.runner = ShardedRunner(*args, group=group, **options)
         self.device = self.runner.device
 
     def add_request(
@@ -218,6 +218,8 @@ class Sharded:
 
 
 # Each takes a group, and then `Runner`'s arguments.
-DRIVERS: dict[str, Callable[..., Sampler]] = {"gather": Gathered, "merged": Merged} | {
-    layout: partial(Sharded, layout=layout) for layout in LAYOUTS
+DRIVERS: dict[str, Callable[..., Sampler]] = {
+    "gather": Gathered,
+    "merged": Merged,
+    **{layout: partial(Sharded, layout=layout) for layout in LAYOUTS},
 }

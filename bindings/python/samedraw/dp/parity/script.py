@@ -160,7 +160,8 @@ class _Author:
 
     def _arrive(self) -> NewRequest:
         rng = self.rng
-        fields = {"max_tokens": rng.randint(1, 16), "seed": rng.choice([None, rng.getrandbits(63)])}
+        fields: dict[str, Any] = {"max_tokens": rng.randint(1, 16)}
+        fields["seed"] = rng.choice([None, rng.getrandbits(63)])
         for setting in rng.sample(_SETTINGS, rng.randint(0, 4)):
             fields |= setting
         prompt = [rng.randrange(self.script.vocab_size) for _ in range(rng.randint(1, 6))]
