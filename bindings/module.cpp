@@ -18,7 +18,6 @@ PYBIND11_MODULE(_C, module) {
       });
 
   module.attr("version") = SAMEDRAW_VERSION;
-  module.attr("nccl") = false;
   module.def("cuda_archs", cuda_archs);
   module.def("supported_isas", supported_isas);
   module.def("active_isa", active_isa);

@@ -11,3 +11,19 @@ target_sources(samedraw PRIVATE
   dp/sharded_step.cpp)
 set_source_files_properties(dp/group.cpp PROPERTIES
   COMPILE_DEFINITIONS SAMEDRAW_VERSION="${PROJECT_VERSION}")
+
+# A library of its own, so that the Python extension uses only the NCCL that torch loads.
+if(SAMEDRAW_HAS_CUDA)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT PATH_SUFFIXES include)
+  find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
+    HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_ROOT PATH_SUFFIXES lib)
+endif()
+if(SAMEDRAW_HAS_CUDA AND NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+  add_library(samedraw_nccl STATIC dp/nccl_collective.cpp)
+  add_library(samedraw::nccl ALIAS samedraw_nccl)
+  set_target_properties(samedraw_nccl PROPERTIES EXPORT_NAME nccl)
+  target_include_directories(samedraw_nccl SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+  target_link_libraries(samedraw_nccl PUBLIC samedraw ${NCCL_LIBRARY} CUDA::cudart_static)
+else()
+  message(STATUS "Leaving out samedraw::nccl, which needs CUDA and NCCL (set NCCL_ROOT to find it)")
+endif()

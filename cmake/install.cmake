@@ -7,6 +7,9 @@ set(header_folder ${CMAKE_INSTALL_INCLUDEDIR}/samedraw)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/samedraw)
 
 install(TARGETS samedraw EXPORT samedraw COMPONENT cpp INCLUDES DESTINATION ${header_folder})
+if(TARGET samedraw_nccl)
+  install(TARGETS samedraw_nccl EXPORT samedraw COMPONENT cpp)
+endif()
 install(DIRECTORY dp runner sampling DESTINATION ${header_folder} COMPONENT cpp
   FILES_MATCHING PATTERN *.h PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE)
 install(EXPORT samedraw FILE samedraw-targets.cmake NAMESPACE samedraw::

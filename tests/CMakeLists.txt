@@ -42,6 +42,10 @@ set_source_files_properties(runner/golden_test.cpp PROPERTIES
   COMPILE_DEFINITIONS SAMEDRAW_GOLDEN_FILE="${CMAKE_CURRENT_SOURCE_DIR}/golden.txt")
 
 samedraw_add_test(dp_test dp/dp_test.cpp)
+if(TARGET samedraw_nccl)
+  samedraw_add_test(nccl_test dp/nccl_test.cpp)
+  target_link_libraries(nccl_test PRIVATE samedraw::nccl)
+endif()
 
 add_executable(engine_loop ${PROJECT_SOURCE_DIR}/examples/engine_loop.cpp)
 target_link_libraries(engine_loop PRIVATE samedraw)

@@ -3,6 +3,8 @@
 import importlib.util
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
@@ -17,6 +19,25 @@ _SECONDS = 600
 # The server imports torch once, and each rank is a fork of it.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "samedraw.dp.parity"])
+
+# torchrun's store would listen on every interface. It reuses this one, which is on loopback.
+_TORCHRUN = """
+import socket, sys
+from torch.distributed import TCPStore, run
+listener = socket.create_server(("127.0.0.1", 0))
+port = listener.getsockname()[1]
+store = TCPStore("127.0.0.1", port, 1, True, multi_tenant=True, master_listen_fd=listener.detach())
+run.main(["--nproc-per-node=2", f"--master-port={port}", "-m", "samedraw", "--", *sys.argv[1:]])
+"""
+
+
+def torchrun(*args):
+    """Runs the samedraw command on two ranks."""
+    command = [sys.executable, "-c", _TORCHRUN]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*command, *args], capture_output=True, text=True, env=environment, timeout=600, check=False
+    )
 
 
 def join_group(store, rank, size, backend="gloo"):

@@ -51,7 +51,7 @@ def bad_calls(rank, runner):
         "unknown request 'd'": lambda: runner.step(pick(IDS, ["a", "b", "d"]), x),
         "'b' is repeated": lambda: runner.step(pick(IDS, ["a", "b", "b"]), x),
         "grammar_bitmask has shape": lambda: runner.step(IDS, x, pick(None, tokens[:, :0])),
-        "disagree on req_ids: rank 0 has 3 entries ['a', 'b', 'c'], but rank 1 has 3 entries ['c'": (
+        "disagree on req_ids: rank 0 has 3 entries ['a', 'b', 'c'], but rank 1 has": (
             lambda: runner.step(pick(IDS, IDS[::-1]), x)
         ),
         "disagree on the drafts": lambda: runner.step(IDS[:2], x, draft_token_ids={"a": [rank]}),

@@ -1,10 +1,8 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
+from dp.processes import torchrun
 from samedraw.cli import main
 from samedraw.dp import parity
 
@@ -29,14 +27,7 @@ def test_a_difference_is_printed_and_fails_the_command(capsys, monkeypatch):
 
 
 def test_under_torchrun_only_rank_0_prints():
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*launch, "-m", "samedraw", *SMALL, "--json"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
+    done = torchrun(*SMALL, "--json")
     assert done.returncode == 0, done.stderr
     assert [(row["ranks"], row["difference"]) for row in json.loads(done.stdout)] == [(2, None)] * 5
 

@@ -8,7 +8,6 @@ from torch.distributed import ProcessGroup
 from samedraw.lists import Lists
 
 version: str
-nccl: bool
 fields: list[tuple[str, str, Any, str, str]]
 logprobs_modes: list[str]
 filters: list[str]

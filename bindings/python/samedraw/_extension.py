@@ -30,5 +30,5 @@ def info() -> Info:
         "torch": str(torch.__version__),
         "isa": _C.active_isa(),
         "cuda_archs": _C.cuda_archs(),
-        "nccl": _C.nccl,
+        "nccl": bool(_C.cuda_archs()) and torch.distributed.is_nccl_available(),
     }

@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import multiprocessing
-import os
 import runpy
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dp.processes import torchrun
 from samedraw import Lists
 from samedraw.cli.job import Job, make_requests
 from samedraw.cli.model import ModelSpec, Vocabulary
@@ -28,25 +28,6 @@ def args(tiny, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, LINES)))
     options = ["--seed", "1", "--max-tokens", "12", "--batch-size", "1", "--drafts", "2"]
     return ["generate", tiny.folder, "--prompts", str(tmp_path / "in.jsonl"), *options]
-
-
-# torchrun's store would listen on every interface. It reuses this one, which is on loopback.
-TORCHRUN = """
-import socket, sys
-from torch.distributed import TCPStore, run
-listener = socket.create_server(("127.0.0.1", 0))
-port = listener.getsockname()[1]
-store = TCPStore("127.0.0.1", port, 1, True, multi_tenant=True, master_listen_fd=listener.detach())
-run.main(["--nproc-per-node=2", f"--master-port={port}", "-m", "samedraw", "--", *sys.argv[1:]])
-"""
-
-
-def torchrun(*args):
-    command = [sys.executable, "-c", TORCHRUN]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [*command, *args], capture_output=True, text=True, env=environment, timeout=600, check=False
-    )
 
 
 def test_three_local_ranks_print_what_one_does(cli, args):

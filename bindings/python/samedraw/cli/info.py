@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         ("torch", info["torch"]),
         ("instruction set", f"{info['isa']} (available: {', '.join(_C.supported_isas())})"),
         ("CUDA", ", ".join(f"sm_{arch}" for arch in info["cuda_archs"]) or "not built"),
-        ("NCCL", "built" if info["nccl"] else "not built"),
+        ("NCCL", "available" if info["nccl"] else "not available"),
     ]
     terminal.console().print(terminal.labelled(rows))
     return 0
