@@ -55,8 +55,8 @@ target_include_directories(samedraw PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_link_libraries(samedraw PUBLIC Threads::Threads)
 
 include(cmake/cpu.cmake)
-include(cmake/dp.cmake)
 include(cmake/cuda.cmake)
+include(cmake/dp.cmake)
 include(cmake/install.cmake)
 
 if(SAMEDRAW_PYTHON)

@@ -14,7 +14,11 @@ class Nccl : public ::testing::Test {
  protected:
   void SetUp() override {
     int gpus = 0;
-    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) GTEST_SKIP() << "there is no GPU";
+    if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started
+      ASSERT_EQ(std::getenv("SAMEDRAW_REQUIRE_GPU"), nullptr) << "no GPU was found";
+      GTEST_SKIP() << "there is no GPU";
+    }
     communicators_.resize(gpus);
     ASSERT_EQ(ncclCommInitAll(communicators_.data(), gpus, nullptr), ncclSuccess);
   }
