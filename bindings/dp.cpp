@@ -80,7 +80,8 @@ py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::han
   const int rank = int32_from(dst, "dst");
   void* stream = runner == nullptr ? nullptr : current_stream(runner->config().device);
   const std::optional<dp::MergedBatch> batch = released(group, [&] {
-    if (runner != nullptr) runner->set_stream(stream);
+    std::unique_lock<std::recursive_mutex> held;
+    if (runner != nullptr) held = runner->hold_stream(stream);
     return dp::gather_requests(group, runner, step, rows, rank);
   });
   if (!batch) return py::none();
