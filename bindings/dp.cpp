@@ -36,7 +36,7 @@ std::shared_ptr<Group> make_group(py::handle host_group, py::handle device_group
                                   const std::string& device_name) {
   const Device device = Device::parse(device_name);
   dp::GroupOptions options{collective_from(host_group, {}), make_backend(device)};
-  if (device.kind != Device::Kind::cpu) options.device = collective_from(device_group, device);
+  if (!options.backend->on_host()) options.device = collective_from(device_group, device);
   return std::make_shared<Group>(std::move(options));
 }
 
