@@ -14,7 +14,7 @@ endif
 
 CXX_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu'))
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test test-vllm lint format bench clean
 
 $(VENV)/installed: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -32,6 +32,9 @@ test: build
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
 	$(BIN)/python -m pytest
+
+test-vllm:
+	PYTHON=$(PYTHON) ci/vllm $(PARTS)
 
 lint: build
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

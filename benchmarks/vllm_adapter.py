@@ -1,0 +1,61 @@
+"""What the worker's adapter adds to `Runner.step`, in a running engine with a tiny model.
+
+After `ci/vllm setup`, run `ci/vllm python cpu v1 benchmarks/vllm_adapter.py`, or for the V2 model
+runner `ci/vllm python 0.35.0 v2 benchmarks/vllm_adapter.py`.
+"""
+
+import argparse
+import statistics
+import tempfile
+
+import harness
+import torch
+import vllm
+from harness import engine as engines
+from harness.models import TINY_VOCAB, save_tiny_model
+
+from samedraw.bench.timing import micros
+
+ROUNDS = 300
+LONG = 7000
+
+
+def decoding_batch(engine, num_requests, history):
+    """Step until every request decodes. Returns the adapter's step and the runner's bare one."""
+    model_runner, batches = engines.model_runner(engine), []
+    params = vllm.SamplingParams(top_p=0.9, frequency_penalty=0.1, ignore_eos=True, max_tokens=None)
+    prompt = {"prompt_token_ids": [i % TINY_VOCAB for i in range(history)]}
+    req_ids = [engine.add_request(str(i), prompt, params) for i in range(num_requests)]
+    if harness.RUNNER == "v2":
+        sample = model_runner.sample
+        model_runner.sample = lambda *args: (batches.append(args[1]), sample(*args))[1]
+    while len(engine.step()) < num_requests:
+        pass
+    logits = torch.randn(num_requests, TINY_VOCAB)
+    if harness.RUNNER == "v2":
+        adapter = model_runner.sampler
+        step = lambda: adapter(logits, batches[-1])  # noqa: E731
+    else:
+        adapter = model_runner._sample.__self__
+        step = lambda: adapter.sample(logits, None)  # noqa: E731
+    return step, lambda: adapter.requests.runner.step(req_ids, logits)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    lines = ["| Requests | History | Per step | Per request |", "|--:|--:|--:|--:|"]
+    options = {"max_model_len": 8192, "max_num_seqs": 128, "max_num_batched_tokens": 8192}
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_tiny_model(folder)
+        for num_requests, history in ((1, 16), (32, 16), (128, 16), (128, LONG)):
+            with engines.start(model, **options) as engine, torch.inference_mode():
+                step, bare = decoding_batch(engine, num_requests, history)
+                added = statistics.median(micros(step) - micros(bare) for _ in range(ROUNDS))
+            cells = (num_requests, f"{history:,}", f"{added:.1f}", f"{added / num_requests:.2f}")
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    print(f"\nvLLM {vllm.__version__}, {harness.RUNNER}; microseconds that the adapter adds\n")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

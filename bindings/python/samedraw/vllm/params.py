@@ -1,0 +1,155 @@
+"""Turn a vLLM request, with its `vllm_xargs`, into samedraw's parameters."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from samedraw import Runner, SamplingParams
+from samedraw.params import FIELDS
+from samedraw.request_body import to_fields
+
+if TYPE_CHECKING:
+    import torch
+    import vllm
+    from vllm.config import VllmConfig
+
+_SAME_NAMES = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words_token_ids",
+    "thinking_token_budget",
+    "trace_decode_token_ids",
+)
+
+# llama-server's and transformers' spellings that stand for one field each.
+_ALIASES = (
+    "dry_sequence_breakers",
+    "post_sampling_probs",
+    "repeat_last_n",
+    "repeat_penalty",
+    "suppress_tokens",
+    "typ_p",
+)
+_EXTRA_NAMES = frozenset((*FIELDS, *_ALIASES))
+
+_REFUSED_EXTRAS = {
+    **dict.fromkeys(
+        (
+            "ignore_eos",
+            "logprob_token_ids",
+            "logprobs",
+            "max_tokens",
+            "min_tokens",
+            "prompt_logprob_start",
+            "prompt_logprob_token_ids",
+            "prompt_logprobs",
+            "repetition_detection",
+            "seed",
+            "stop_token_ids",
+        ),
+        "vLLM acts on it too, so give it as a field of the request itself",
+    ),
+    **dict.fromkeys(
+        ("return_sampling_mask", "max_kept_tokens"),
+        "vLLM returns kept sets when it is started with --return-sampling-mask",
+    ),
+    "return_entropy": "vLLM's replies have no place for it",
+    "logits_processors": "code cannot travel with a request; see vLLM's --logits-processors",
+}
+
+
+def make_runner(config: VllmConfig, max_num_reqs: int, device: torch.device | str) -> Runner:
+    """Build a runner for the engine's model. vLLM's scheduler does the stopping."""
+    markers = {}
+    if (reasoning := config.reasoning_config) is not None and reasoning.enabled:
+        markers = _thinking_markers(reasoning)
+    # Async scheduling runs ahead of the scheduler, and so past the end of a request.
+    run_ahead = 2 * (config.num_speculative_tokens + 1)
+    return Runner(
+        config.model_config.get_vocab_size(),
+        max_num_reqs,
+        device,
+        seed=0,  # Never used: the adapters give each request a seed.
+        stop=False,
+        max_model_len=config.model_config.max_model_len + run_ahead,
+        **markers,
+    )
+
+
+def _thinking_markers(reasoning: Any) -> dict[str, Any]:
+    closing, end = reasoning.reasoning_end_token_ids, reasoning.natural_reasoning_end_token_ids
+    return {
+        "think_start_ids": reasoning.reasoning_start_token_ids,
+        # A closing phrase that does not finish with the model's own marker is the marker.
+        "think_end_ids": end if closing[-len(end) :] == end else closing,
+        "think_closing_ids": closing,
+    }
+
+
+def read_extras(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the fields that `extra_args` sets.
+
+    vLLM and its other plugins use the same mapping, so an unknown key is passed over, unless it is
+    so close to a field's name that it must be a slip.
+    """
+    if not extra_args:
+        return {}
+    for name in extra_args:
+        if name in _REFUSED_EXTRAS:
+            raise ValueError(f"{name} cannot be set in vllm_xargs: {_REFUSED_EXTRAS[name]}")
+        if name not in _EXTRA_NAMES and (
+            nearest := difflib.get_close_matches(str(name).lower(), _EXTRA_NAMES, n=1, cutoff=0.85)
+        ):
+            raise ValueError(f"unknown field {name!r} in vllm_xargs; did you mean {nearest[0]!r}?")
+    return to_fields({name: value for name, value in extra_args.items() if name in _EXTRA_NAMES})
+
+
+def convert(params: vllm.SamplingParams, config: VllmConfig, seed: int | None) -> SamplingParams:
+    """Return what samedraw needs of `params`. Raises ValueError or TypeError for a bad request."""
+    model = config.model_config
+    fields = {name: value for name in _SAME_NAMES if (value := getattr(params, name)) is not None}
+    fields.update(seed=seed, logprobs_mode=model.logprobs_mode)
+    if params.min_tokens:
+        fields.update(
+            min_tokens=params.min_tokens, stop_token_ids=sorted(params.all_stop_token_ids)
+        )
+    if params.logprob_token_ids:
+        fields.update(logprobs=0, logprob_token_ids=params.logprob_token_ids)
+    elif params.logprobs is not None:
+        # vLLM wants the whole vocabulary as a top n, in the same table as everyone else's.
+        fields["logprobs"] = model.get_vocab_size() if params.logprobs == -1 else params.logprobs
+
+    extras = read_extras(params.extra_args)
+    if more_bad_words := extras.pop("bad_words_token_ids", None):
+        fields["bad_words_token_ids"] = [*(params.bad_words_token_ids or ()), *more_bad_words]
+    fields.update(extras)
+    result = SamplingParams(**fields)
+
+    scores_prompt = (
+        params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    )
+    if scores_prompt and gives_logits(result.logprobs_mode) != gives_logits(model.logprobs_mode):
+        raise ValueError(
+            f"logprobs_mode={result.logprobs_mode!r} cannot be combined with prompt logprobs, "
+            f"which follow the server's --logprobs-mode {model.logprobs_mode}"
+        )
+    if model.return_sampling_mask:
+        # vLLM insists on a top_k and a temperature, which bound the set unless extras undo them.
+        is_bounded = params.top_k > 0 and not extras.keys() & {"temperature", "top_k"}
+        limit = min(params.top_k, model.get_vocab_size()) if is_bounded else model.get_vocab_size()
+        result = result.replace(return_sampling_mask=True, max_kept_tokens=limit)
+    return result
+
+
+def gives_logits(logprobs_mode: str) -> bool:
+    """Whether the mode's values are logits, not logprobs."""
+    return logprobs_mode.endswith("_logits")

@@ -1,0 +1,133 @@
+"""The V2 adapter against vLLM's own V2 sampler, given the same logits and input batch."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import vllm
+from harness import engine as engines
+from harness.engine import CHUNKED, NGRAM, only_v2
+from harness.mixed import mixed_requests
+from harness.models import TINY_VOCAB
+from vllm.platforms.cpu import CpuPlatform
+
+import samedraw
+
+pytestmark = only_v2
+
+
+def shadow(engine):
+    """Make each step run both samplers. Returns the list that collects (batch, ours, theirs)."""
+    model_runner, steps = engines.model_runner(engine), []
+    adapter = model_runner.sampler
+
+    class Both:
+        def __getattr__(self, name):
+            return getattr(adapter, name)
+
+        def __call__(self, logits, batch):
+            before = logits.clone()
+            ours = adapter(logits, batch)
+            assert torch.equal(logits, before)
+            names = [req_id.split("-")[0] for req_id in batch.req_ids]
+            steps.append((names, ours, adapter._stock(logits, batch)))
+            return ours
+
+    model_runner.sampler = Both()
+    return steps
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs", "processed_logits"])
+def test_seeded_tokens_and_logprobs_equal_vllms(tiny_model, mode):
+    requests = mixed_requests(14, seed=mode)
+    with engines.start(tiny_model, logprobs_mode=mode, **CHUNKED) as engine:
+        steps = shadow(engine)
+        engines.run(engine, requests, arrivals_per_step=1)
+
+    num_tokens = num_tables = num_idle = 0
+    for names, ours, theirs in steps:
+        for field in ("num_sampled", "num_rejected"):
+            torch.testing.assert_close(getattr(ours, field), getattr(theirs, field))
+        live = ours.num_sampled.bool()
+        num_tokens, num_idle = num_tokens + live.sum(), num_idle + (~live).sum()
+        # Near ties would excuse a difference, but these seeds meet none.
+        torch.testing.assert_close(ours.sampled_token_ids[live], theirs.sampled_token_ids[live])
+        for i, name in enumerate(names):
+            if (n := requests[name][1].num_logprobs) is None or not live[i]:
+                continue
+            got, want = (o.logprobs_tensors.tolists().slice_request(i, 1) for o in (ours, theirs))
+            values = want.logprobs[0, : n + 1]
+            finite = values > -float("inf")
+            assert got.logprobs[0, : n + 1] == pytest.approx(values, abs=1e-4)
+            ids = (table.logprob_token_ids[0, : n + 1][finite].tolist() for table in (got, want))
+            assert next(ids) == next(ids)
+            assert got.sampled_token_ranks == want.sampled_token_ranks
+            num_tables += 1
+    assert num_tokens > 80
+    assert num_tables > 20
+    assert num_idle > 5
+
+
+def test_an_unseeded_request_takes_the_seed_that_vllm_drew(tiny_model):
+    with engines.start(tiny_model) as engine:
+        steps = shadow(engine)
+        outputs = engines.run(engine, {n: ("Hi", vllm.SamplingParams(max_tokens=6)) for n in "ab"})
+    assert all(
+        torch.equal(ours.sampled_token_ids, theirs.sampled_token_ids) for _, ours, theirs in steps
+    )
+    assert outputs["a"].outputs[0].token_ids != outputs["b"].outputs[0].token_ids
+
+
+def kept_sets(model, **options):
+    requests = {
+        f"r{k}": (
+            "abababab",
+            vllm.SamplingParams(seed=k, top_k=k, top_p=0.9, allowed_token_ids=ids),
+        )
+        for k, ids in ((2, [64, 65]), (7, None), (30, None))
+    }
+    options |= {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}
+    with engines.start(model, **options) as engine:
+        outputs = engines.run(engine, requests)
+    return {name: output.outputs[0].sampling_mask.token_ids for name, output in outputs.items()}
+
+
+def test_sampling_masks_equal_vllms_with_and_without_drafts(tiny_model):
+    theirs = kept_sets(tiny_model, stock=True)
+    assert [len(sets) for sets in theirs.values()] == [16] * 3
+    assert kept_sets(tiny_model) == theirs
+    assert kept_sets(tiny_model, speculative_config=dict(NGRAM)) == theirs
+
+
+def test_the_standalone_cpu_runner_samples_through_samedraw(tiny_model, monkeypatch):
+    """Its model step needs kernels that this build lacks, so the test hands it logits."""
+    classes = pytest.importorskip(
+        "vllm.v1.worker.cpu.input_batch", reason="vLLM 0.34 added this runner"
+    )
+    monkeypatch.setattr(CpuPlatform, "uses_standalone_cpu_model_runner", staticmethod(lambda: True))
+    fields = {"seed": 3, "top_p": 0.9, "frequency_penalty": 1.0, "logprobs": 2}
+    prompt, logits = (
+        [5, 6, 7],
+        torch.randn(2, TINY_VOCAB, generator=torch.Generator().manual_seed(0)),
+    )
+    expected = samedraw.Runner(TINY_VOCAB)
+    expected.add_request("a", prompt, samedraw.SamplingParams(**fields))
+    with engines.start(tiny_model, **CHUNKED) as engine:
+        model_runner = engines.model_runner(engine)
+        assert type(model_runner).__name__ == "StandaloneCPUModelRunner"
+        req_ids = [
+            engine.add_request(name, {"prompt_token_ids": ids}, vllm.SamplingParams(**fields))
+            for name, ids in (("short", prompt), ("long", prompt * 10))
+        ]
+        model_runner.add_requests(engines.scheduler(engine).schedule())
+        batch = dataclasses.replace(
+            classes.InputBatch.make_dummy(2, 16, model_runner.input_buffers),
+            req_ids=req_ids,
+            idx_mapping_np=np.array([model_runner.req_states.req_id_to_index[i] for i in req_ids]),
+        )
+        for _ in range(8):
+            got, want = model_runner.sampler(logits, batch), expected.step(["a"], logits[:1])
+            assert got.num_sampled.tolist() == [1, 0]
+            assert got.sampled_token_ids[0].tolist() == want.sampled_token_ids[0].tolist()
+            assert torch.equal(got.logprobs_tensors.logprobs[0], want.logprobs_tensors.logprobs[0])

@@ -1,0 +1,209 @@
+"""`samedraw.vllm.Sampler` against V1's own, on the metadata of a running engine."""
+
+import dataclasses
+import math
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import vllm
+from harness import engine as engines
+from harness.engine import CHUNKED, NGRAM, only_v1
+from harness.mixed import mixed_requests
+from harness.models import TINY_VOCAB
+
+import samedraw
+from samedraw.vllm import Sampler
+
+
+def metadata(num_rows, **fields):
+    """What a plugin's own copy of `SamplingMetadata` holds for plain sampling at T = 1."""
+    plain = {
+        "temperature": torch.ones(num_rows),
+        "all_greedy": False,
+        "top_k": None,
+        "top_p": None,
+        "generators": {},
+        "max_num_logprobs": None,
+        "no_penalties": True,
+        "allowed_token_ids_mask": None,
+        "bad_words_token_ids": {},
+        "output_token_ids": [],
+        "logitsprocs": SimpleNamespace(all=[]),
+    }
+    return SimpleNamespace(**plain | fields)
+
+
+def random_logits(num_rows):
+    return torch.randn(num_rows, TINY_VOCAB, generator=torch.Generator().manual_seed(0))
+
+
+def shadow(engine, mode, compare):
+    """Put samedraw's sampler in the engine, and call compare(ours, stock, logits, metadata) too."""
+    model_runner = engines.model_runner(engine)
+    stock, ours = model_runner.sampler, Sampler(mode)
+    ours.register_forward_hook(
+        lambda _, args, kwargs, out: compare(out, stock, *args, **kwargs), with_kwargs=True
+    )
+    model_runner.sampler = ours
+
+
+@only_v1
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+)
+def test_mixed_batches_give_vllms_values_over_many_steps(tiny_model, mode):
+    rows_seen = []
+
+    def compare(ours, stock, logits, sampling_metadata):
+        whole = dataclasses.replace(
+            sampling_metadata, max_num_logprobs=-1, logprob_token_ids=None, generators={}
+        )
+        theirs = stock(logits.clone(), whole)
+        table = theirs.logprobs_tensors.logprobs
+        torch.testing.assert_close(Sampler(mode)(logits, whole).logprobs_tensors.logprobs, table)
+
+        tokens = ours.sampled_token_ids
+        assert (tokens.dtype, tokens.shape) == (torch.int32, theirs.sampled_token_ids.shape)
+        assert table.gather(1, tokens.long()).isfinite().all()
+        temperatures = sampling_metadata.temperature
+        greedy = slice(None) if temperatures is None else temperatures < 1e-5
+        assert torch.equal(tokens[greedy], theirs.sampled_token_ids[greedy])
+
+        named, top_n = sampling_metadata.logprob_token_ids or {}, sampling_metadata.max_num_logprobs
+        assert (ours.logprobs_tensors is None) == (top_n is None and not named)
+        for i in range(len(tokens)) if top_n is not None else named:
+            ids, values, rank = (tensor[i] for tensor in ours.logprobs_tensors[:3])
+            wanted = table[i, named[i]] if i in named else table[i].topk(top_n).values
+            ids, values = ids[: 1 + len(wanted)].long(), values[: 1 + len(wanted)]
+            assert ids[0] == tokens[i]
+            assert rank == (table[i] >= table[i, ids[0]]).sum()
+            torch.testing.assert_close(values[1:], wanted)
+            torch.testing.assert_close(values, table[i, ids])
+        rows_seen.append(len(tokens))
+
+    with engines.start(tiny_model, stock=True, logprobs_mode=mode) as engine:
+        shadow(engine, mode, compare)
+        engines.run(engine, mixed_requests(60, seed=mode), arrivals_per_step=1)
+    assert len(rows_seen) > 60
+    assert sum(rows_seen) > 400
+
+
+@only_v1
+def test_it_serves_vllms_rejection_sampler_and_prompt_logprobs(tiny_model):
+    params = {"temperature": 0, "logprobs": 2, "prompt_logprobs": 2, "allowed_token_ids": [64, 65]}
+    results = []
+    for replace in (False, True):
+        with engines.start(
+            tiny_model, stock=True, speculative_config=dict(NGRAM), **CHUNKED
+        ) as engine:
+            if replace:
+                model_runner = engines.model_runner(engine)
+                model_runner.sampler = model_runner.rejection_sampler.sampler = Sampler()
+            request = ("ab" * 12, vllm.SamplingParams(frequency_penalty=0.3, **params))
+            output = engines.run(engine, {"a": request})["a"]
+        positions = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
+        results.append(
+            [{(i, e.rank): e.logprob for i, e in entries.items()} for entries in positions]
+        )
+    assert len(results[0]) == 23 + 16
+    assert results[1] == [pytest.approx(entries, abs=1e-5) for entries in results[0]]
+
+
+def test_seeds_and_positions_give_the_runners_stream():
+    logits, seeds, positions = random_logits(32), list(range(32)), torch.arange(5, 37)
+    runner = samedraw.Runner(TINY_VOCAB)
+    for seed, position in zip(seeds, positions.tolist(), strict=True):
+        runner.add_request(str(seed), [0] * (position + 1), samedraw.SamplingParams(seed=seed))
+    out = Sampler()(logits, metadata(32), seeds=seeds, positions=positions)
+    assert torch.equal(
+        out.sampled_token_ids, runner.step(list(map(str, seeds)), logits).sampled_token_ids
+    )
+
+
+def test_a_generator_repeats_its_row_wherever_it_is_and_moves_on_each_step():
+    def tokens(row):
+        batch = metadata(3, generators={row: torch.Generator().manual_seed(5)})
+        return torch.cat(
+            [Sampler()(torch.zeros(3, 1000), batch).sampled_token_ids for _ in range(8)], 1
+        )
+
+    first, second = tokens(0), tokens(2)
+    assert torch.equal(first[0], second[2])
+    assert not torch.equal(first[1], second[1])
+    assert len(first[0].unique()) > 5
+
+
+def test_one_rows_named_tokens_leave_the_other_rows_their_top_n():
+    logits = random_logits(2)
+    out = Sampler()(logits, metadata(2, max_num_logprobs=2, logprob_token_ids={0: [9, 3, 4]}))
+    ids = out.logprobs_tensors.logprob_token_ids
+    assert ids[0, 1:].tolist() == [9, 3, 4]
+    assert ids[1, 1:3].tolist() == logits[1].topk(2).indices.tolist()
+
+
+def test_a_token_in_flight_counts_for_no_penalty_and_ends_no_bad_word():
+    batch = metadata(
+        1,
+        no_penalties=False,
+        repetition_penalties=torch.ones(1),
+        frequency_penalties=torch.ones(1),
+        presence_penalties=torch.zeros(1),
+        output_token_ids=[[1, 1, -1]],
+        bad_words_token_ids={0: [[1, 2], [3]]},
+        max_num_logprobs=-1,
+    )
+    out = Sampler("processed_logits")(torch.zeros(1, 5), batch)
+    assert out.logprobs_tensors.logprobs.tolist() == [[0, -2, 0, -math.inf, 0]]
+
+
+def test_a_row_with_no_token_left_is_reported_and_its_id_is_valid():
+    banned = torch.zeros(2, TINY_VOCAB, dtype=torch.bool)
+    banned[0], banned[1, :-1] = True, True
+    out = Sampler()(random_logits(2), metadata(2, allowed_token_ids_mask=banned))
+    assert out.num_sampled.tolist() == [0, 1]
+    assert 0 <= out.sampled_token_ids[0] < TINY_VOCAB
+    assert out.sampled_token_ids[1] == TINY_VOCAB - 1
+
+
+def test_a_custom_logits_processor_sends_the_batch_to_the_fallback(monkeypatch):
+    batch = metadata(1, logitsprocs=SimpleNamespace(all=[type("Mine", (), {})()]))
+    assert Sampler(fallback=lambda _, given, *__: given)(random_logits(1), batch) is batch
+    monkeypatch.setitem(sys.modules, "vllm.v1.sample.sampler", None)
+    with pytest.raises(RuntimeError, match="cannot run the logits processor Mine"):
+        Sampler()(random_logits(1), batch)
+
+
+@only_v1
+def test_a_thinking_budget_is_left_to_vllms_sampler(tiny_model):
+    markers = {"reasoning_start_str": "<", "reasoning_end_str": ">"}
+    params = vllm.SamplingParams(thinking_token_budget=3, allowed_token_ids=[64, 65], max_tokens=4)
+    with engines.start(tiny_model, stock=True, reasoning_config=markers) as engine:
+        engines.model_runner(engine).sampler = Sampler()
+        assert engines.run(engine, {"a": ("<", params)})["a"].outputs[0].text[3] == ">"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": [1, 2]}, "seeds and positions must be given together"),
+        ({"seeds": [1], "positions": [0, 0]}, "logits has 2 rows, but seeds has 1"),
+    ],
+)
+def test_bad_seeds_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Sampler()(random_logits(2), metadata(2), **arguments)
+
+
+@only_v1
+def test_it_imports_none_of_v1s_sampling_modules():
+    code = (
+        "import sys; from samedraw.vllm import Sampler, to_model_runner_output;"
+        "print([name for name in sys.modules if name.startswith('vllm.v1.sample.')])"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert result.stdout.splitlines()[-1] == "[]"

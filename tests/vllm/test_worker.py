@@ -1,0 +1,221 @@
+"""What the flag does to an engine, on the tiny model."""
+
+import io
+import logging
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import vllm
+from harness import RUNNER, WORKER
+from harness import engine as engines
+from harness.engine import NGRAM, only_v1, only_v2
+from harness.extensions import FORCED_ID, ForceOneToken, OwnScheduler
+from harness.models import TINY_EOS, TINY_VOCAB
+from vllm.exceptions import VLLMValidationError
+
+from samedraw.vllm import plugin, support
+
+
+@pytest.fixture
+def log():
+    text = io.StringIO()
+    support.logger.addHandler(handler := logging.StreamHandler(text))
+    yield text
+    support.logger.removeHandler(handler)
+
+
+def complete(engine, prompt="Hello", extras=None, **fields):
+    params = vllm.SamplingParams(**{"max_tokens": 6, "seed": 1} | fields, extra_args=extras)
+    return engines.run(engine, {"a": (prompt, params)})["a"].outputs[0]
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    def engine(self, tiny_model):
+        markers = {"reasoning_start_str": "<", "reasoning_end_str": "/>"}
+        options = {"reasoning_config": markers, "max_logprobs": -1, "max_num_seqs": 2}
+        with engines.start(tiny_model, enable_prompt_embeds=RUNNER == "v1", **options) as engine:
+            yield engine
+
+    def test_a_thinking_budget_forces_the_end_marker(self, engine):
+        only_letters = {"logit_bias": {64: 50.0}, "max_tokens": 5}
+        assert complete(engine, "a<b", thinking_token_budget=3, **only_letters).text == "aa/>a"
+
+    def test_forced_tokens_come_first_with_their_true_logprobs(self, engine):
+        whole = complete(engine, logprobs=-1, max_tokens=1).logprobs[0]
+        assert len(whole) == TINY_VOCAB
+        assert sum(math.exp(entry.logprob) for entry in whole.values()) == pytest.approx(1)
+        forced = complete(engine, extras={"trace_decode_token_ids": [9, 8]}, logprobs=0)
+        assert list(forced.token_ids[:2]) == [9, 8]
+        assert forced.logprobs[0][9].logprob == whole[9].logprob
+
+    def test_vllms_scheduler_still_stops_on_repetition_and_after_min_tokens(self, engine):
+        detection = vllm.sampling_params.RepetitionDetectionParams(max_pattern_size=1, min_count=3)
+        repeated = complete(engine, allowed_token_ids=[5], repetition_detection=detection)
+        assert (list(repeated.token_ids), repeated.finish_reason) == ([5, 5, 5], "repetition")
+        held = complete(engine, logit_bias={TINY_EOS: 100.0}, min_tokens=3)
+        assert list(held.token_ids).index(TINY_EOS) == 3
+
+    def test_a_request_may_run_to_the_end_of_the_context(self, engine):
+        output = complete(engine, {"prompt_token_ids": [1] * 125}, max_tokens=None, ignore_eos=True)
+        assert (len(output.token_ids), output.finish_reason) == (3, "length")
+
+    def test_aborted_requests_give_their_slots_back(self, engine):
+        for i in range(4):
+            req_id = engine.add_request(str(i), "Hello", vllm.SamplingParams(ignore_eos=True))
+            engine.step()
+            engine.abort_request([req_id], internal=True)
+        assert complete(engine).finish_reason == "length"
+
+    def test_a_request_that_slips_past_the_front_end_fails_alone(self, engine, monkeypatch, log):
+        alone = complete(engine)
+        monkeypatch.setattr(plugin, "check_request", lambda *_: None)
+        bad = vllm.SamplingParams(prompt_logprobs=0, extra_args={"typical_p": 7})
+        good = vllm.SamplingParams(max_tokens=6, seed=1)
+        outputs = engines.run(engine, {"bad": ("Hello", bad), "good": ("Hello", good)})
+        assert outputs["bad"].outputs[0].finish_reason == "error"
+        assert outputs["good"].outputs[0].token_ids == alone.token_ids
+        assert "is refused: typical_p" in log.getvalue()
+
+    @pytest.mark.parametrize(
+        ("extras", "fields", "reason"),
+        [
+            ({"typical_p": 7}, {}, "typical_p"),
+            ({"dry_base": "two"}, {}, "dry_base"),
+            ({"filter_order": ["top_q"]}, {}, "top_q"),
+            ({"dry_multiplier": 1, "dry_breaker_ids": [TINY_VOCAB]}, {}, "dry_breaker_ids"),
+            ({"dry_multipler": 1}, {}, "did you mean 'dry_multiplier'"),
+            ({"max_tokens": 1}, {}, "a field of the request itself"),
+            ({"return_entropy": 1}, {}, "no place for it"),
+            ({"logprobs_mode": "raw_logits"}, {"prompt_logprobs": 0}, "follow the server's"),
+            (None, {"repetition_penalty": 1e39}, "repetition_penalty"),
+        ],
+    )
+    def test_a_bad_request_is_refused_with_its_reason(self, engine, extras, fields, reason):
+        with pytest.raises(VLLMValidationError, match=reason):
+            complete(engine, extras=extras, **fields)
+
+    def test_other_plugins_extras_are_passed_over_and_aliases_are_read(self, engine):
+        plain = complete(engine).token_ids
+        assert complete(engine, extras={"session_id": "s", "lmcache.tag": 1}).token_ids == plain
+        aliased = complete(engine, extras={"typ_p": 0.05}).token_ids
+        assert aliased == complete(engine, extras={"typical_p": 0.05}).token_ids != plain
+
+    @only_v1
+    def test_a_prompt_of_embeddings_draws_as_its_tokens_do(self, engine):
+        prompt = [3, 4, 5]
+        with torch.no_grad():
+            embeds = engines.model_runner(engine).model.embed_input_ids(torch.tensor(prompt))
+        expected = complete(engine, {"prompt_token_ids": prompt}).token_ids
+        assert complete(engine, {"prompt_embeds": embeds}).token_ids == expected
+
+
+def test_the_worker_logs_one_line(tiny_model, log):
+    with engines.start(tiny_model):
+        (line,) = log.getvalue().splitlines()
+    runner = "V1" if RUNNER == "v1" else "V2"
+    assert line.endswith(f"samples for vLLM {vllm.__version__} ({runner} model runner, cpu)")
+
+
+def test_greedy_text_and_prompt_logprobs_equal_stock_vllms(tiny_model):
+    results = []
+    for stock in (True, False):
+        with engines.start(tiny_model, stock=stock, **engines.CHUNKED) as engine:
+            params = vllm.SamplingParams(temperature=0, max_tokens=5, logprobs=2, prompt_logprobs=2)
+            output = engines.run(
+                engine, {"a": ("A prompt that takes three chunks to read", params)}
+            )["a"]
+        positions = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
+        results.append(
+            [{(i, e.rank): e.logprob for i, e in entries.items()} for entries in positions]
+        )
+    assert results[1] == [pytest.approx(entries, abs=1e-5) for entries in results[0]]
+
+
+def test_unseeded_requests_follow_the_engines_seed(tiny_model):
+    def tokens(seed):
+        with engines.start(tiny_model, seed=seed) as engine:
+            return [complete(engine, seed=None).token_ids for _ in range(2)]
+
+    first = tokens(1)
+    assert first[0] != first[1]
+    assert first == tokens(1) != tokens(2)
+
+
+def test_a_users_own_scheduler_is_kept_and_still_ends_failed_requests(tiny_model):
+    with engines.start(tiny_model, scheduler_cls=OwnScheduler) as engine:
+        assert isinstance(engines.scheduler(engine), OwnScheduler)
+        output = complete(engine, extras={"suppress_tokens": [5]}, allowed_token_ids=[5])
+    assert output.finish_reason == "error"
+    assert "the masks leave none" in output.stop_reason
+
+
+@only_v1
+def test_output_that_the_scheduler_drops_is_rolled_back(tiny_model):
+    fields = {"seed": 1, "max_tokens": 10, "frequency_penalty": 2.0}
+    with engines.start(tiny_model, enable_prefix_caching=False) as engine:
+        expected = complete(engine, **fields).token_ids
+        engines.model_runner(
+            engine
+        )._sample.__self__._may_roll_back = True  # As with a KV connector.
+        req_id = engine.add_request("b", "Hello", vllm.SamplingParams(**fields))
+        for _ in range(3):
+            engine.step()
+        # A step whose KV load failed: the worker samples, and the scheduler goes back and drops it.
+        scheduler = engines.scheduler(engine)
+        engine.engine_core.engine_core.model_executor.execute_model(step := scheduler.schedule())
+        engine.engine_core.engine_core.model_executor.sample_tokens(None)
+        scheduler.requests[req_id].num_computed_tokens -= step.num_scheduled_tokens[req_id]
+        scheduler.requests[req_id].num_in_flight_tokens = 0
+        while not (outputs := engine.step()) or not outputs[0].finished:
+            pass
+    assert outputs[0].outputs[0].token_ids == expected
+
+
+def check_left_to_vllm(model, log, reason, **options):
+    with engines.start(model, stock=True, **options) as engine:
+        expected = complete(engine).token_ids
+    with engines.start(model, **options) as engine:
+        assert complete(engine).token_ids == expected
+        with pytest.raises(
+            VLLMValidationError, match=f"typical_p in vllm_xargs .* because of {reason}"
+        ):
+            complete(engine, extras={"typical_p": 0.5})
+    assert f"leaves sampling to vLLM, because of {reason}" in log.getvalue()
+    return expected
+
+
+def test_custom_logits_processors_are_left_to_vllm(tiny_model, log):
+    tokens = check_left_to_vllm(tiny_model, log, "custom logits", logits_processors=[ForceOneToken])
+    assert set(tokens) == {FORCED_ID}
+
+
+@only_v2
+def test_watermarks_are_left_to_vllm(tiny_model, log):
+    check_left_to_vllm(tiny_model, log, "watermarking", watermark_config={"key": 42})
+
+
+@only_v2
+def test_ratio_tests_of_drafts_are_left_to_vllm(tiny_model, log):
+    speculation = NGRAM | {"rejection_sample_method": "block"}
+    check_left_to_vllm(tiny_model, log, "rejection_sample_method", speculative_config=speculation)
+
+
+@pytest.mark.parametrize("version", ["0.31.0", "0.36.0rc1", "0.3.3", "dev"])
+def test_an_unsupported_release_is_refused_by_name_before_a_model_loads(monkeypatch, version):
+    monkeypatch.setattr(vllm, "__version__", version)
+    with pytest.raises(
+        RuntimeError, match=f"does not support vLLM {version}; supported releases: 0.32"
+    ):
+        vllm.LLM("no such model", worker_cls=WORKER)
+
+
+def test_the_worker_refuses_to_start_without_the_plugin(tiny_model):
+    from samedraw.vllm import Worker
+
+    config = vllm.EngineArgs(tiny_model, enforce_eager=True).create_engine_config()
+    assert config.scheduler_config.scheduler_cls is None  # Other workers' engines are left alone.
+    with pytest.raises(RuntimeError, match="needs samedraw's vLLM plugin"):
+        Worker.load_model(SimpleNamespace(vllm_config=config))
