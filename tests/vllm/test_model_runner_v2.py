@@ -1,6 +1,7 @@
 """The V2 adapter against vLLM's own V2 sampler, given the same logits and input batch."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,6 +78,32 @@ def test_an_unseeded_request_takes_the_seed_that_vllm_drew(tiny_model):
         torch.equal(ours.sampled_token_ids, theirs.sampled_token_ids) for _, ours, theirs in steps
     )
     assert outputs["a"].outputs[0].token_ids != outputs["b"].outputs[0].token_ids
+
+
+def test_the_profiling_and_warm_up_of_a_gpu_worker_leave_no_request_behind(tiny_model):
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    with engines.start(tiny_model, max_num_seqs=2, speculative_config=dict(NGRAM)) as engine:
+        worker = engine.engine_core.engine_core.model_executor.driver_worker.worker
+        requests = worker.model_runner.sampler.requests
+        worker.model_runner._dummy_sampler_run(torch.zeros(2, 128))
+        with mock.patch.object(requests, "step", wraps=requests.step) as step:
+            warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+    assert step.called
+    assert len(requests.runner) == 0
+
+
+def test_nans_are_counted_for_each_request(tiny_model):
+    with engines.start(tiny_model) as engine:
+        model_runner = engines.model_runner(engine)
+        model_runner.sampler._stock.compute_nans = True  # As VLLM_COMPUTE_NANS_IN_LOGITS sets it.
+        compute = model_runner.model.compute_logits
+        model_runner.model.compute_logits = lambda states: compute(states).index_fill(
+            1, torch.arange(3), torch.nan
+        )
+        req_id = engine.add_request("a", "Hi", vllm.SamplingParams(ignore_eos=True))
+        engine.step()
+        assert engines.scheduler(engine).requests[req_id].num_nans_in_logits == 3
 
 
 def kept_sets(model, **options):

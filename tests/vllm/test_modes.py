@@ -59,8 +59,15 @@ def test_async_scheduling_changes_nothing(run_and_check):
 
 
 def test_ngram_speculation_changes_nothing(run_and_check):
-    # V1 has no async scheduling for drafts that are made on the host.
-    run = run_and_check(speculative_config=dict(NGRAM), async_scheduling=RUNNER == "v2")
+    run = run_and_check(speculative_config=dict(NGRAM))
+    assert accepted_drafts(run) > 0
+
+
+def test_a_draft_model_under_async_scheduling_changes_nothing(model, tiny_model, run_and_check):
+    if model != tiny_model:
+        pytest.skip("a model that drafts for itself is four times the work")
+    drafter = {"method": "draft_model", "model": model, "num_speculative_tokens": 3}
+    run = run_and_check(speculative_config=drafter, async_scheduling=True)
     assert accepted_drafts(run) > 0
 
 
@@ -72,6 +79,7 @@ def test_tensor_parallel_ranks_agree_even_on_unseeded_requests(model, run_and_ch
 
 
 @pytest.mark.ranks
+@pytest.mark.skipif(RUNNER == "v1", reason="vLLM's eager V1 CPU runner sets up no pipeline buffers")
 def test_pipeline_parallelism_changes_nothing(run_and_check):
     run = run_and_check(pipeline_parallel_size=2)
     assert len(run.draws) == 1
@@ -85,7 +93,7 @@ def test_batch_sharded_sampling_with_drafts_changes_nothing(model, run_and_check
         enable_batch_sharded_sampling=True,
         speculative_config=dict(NGRAM),
     )
-    owned = [{draw.req_id for draw in draws} for draws in run.draws]
+    owned = [{(draw.req_id, draw.index) for draw in draws} for draws in run.draws]
     assert len(owned) == tensor_parallel_size(model)
     assert all(owned)
     assert not set.intersection(*owned)

@@ -30,13 +30,13 @@ class Draw(NamedTuple):
 
 
 def _step(self, req_ids, is_prefilling, logits, drafts=None, num_drafts=None):
+    firsts = [len(self.runner.output_token_ids(req_id)) for req_id in req_ids]
     out, table = _real_step(self, req_ids, is_prefilling, logits, drafts, num_drafts)
     if folder := os.getenv(FOLDER_VARIABLE):
         draws, row = [], 0
         for i, (req_id, count) in enumerate(zip(req_ids, out.num_sampled.tolist(), strict=True)):
-            first = len(self.runner.output_token_ids(req_id)) - count if count else 0
             for j, token_id in enumerate(out.sampled_token_ids[i, :count].tolist()):
-                draws.append(Draw(req_id, first + j, token_id, logits[row + j].clone(), j > 0))
+                draws.append(Draw(req_id, firsts[i] + j, token_id, logits[row + j].clone(), j > 0))
             row += 1 + (num_drafts[i] if num_drafts else 0)
         with Path(folder, f"{os.getpid()}.pickle").open("ab") as file:
             pickle.dump(draws, file)

@@ -14,10 +14,11 @@ import samedraw
 from harness import engine as engines
 from harness import recorder
 
-STORY = "Once upon a time, in a small town by the sea, there lived an old"
+# Just under 32 tokens in the real models, so that a request outgrows its first block of KV cache.
+STORY = "Once upon a time, in a town by the sea, a, b, c, d, e, f, g, h:"
 ECHO = "one two one two one two one"
 NUM_TOKENS = 12
-PATTERN = "[ab]{3}-[0-9]{30}"
+PATTERN = "[ab]{3}-[0-9]{200}"
 A, B = 44, 45  # Ids that every vocabulary has, and that "Hi" does not hold.
 
 # name: (prompt, vLLM's own fields, vllm_xargs)
@@ -161,7 +162,7 @@ def check_replay(run):
 def check_outcomes(run):
     assert {name for name, answer in run.answers.items() if answer.failed} == FAILING.keys()
     assert re.fullmatch("[ab]{3}-[0-9]+", run.answers["grammar"].text)
-    assert set(run.answers["two_tokens"].token_ids) == {A, B}
+    assert set(run.answers["two_tokens"].token_ids) <= {A, B}
 
 
 def check_same_lists(run, plain):

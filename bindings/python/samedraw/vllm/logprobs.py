@@ -1,4 +1,4 @@
-"""Logprobs in the layouts that vLLM's model runners pass on. Nothing here waits for the device."""
+"""Logprobs in the layouts that vLLM's model runners pass on."""
 
 from __future__ import annotations
 

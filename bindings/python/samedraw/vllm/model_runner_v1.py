@@ -145,3 +145,6 @@ class _PendingOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
     def get_output(self) -> ModelRunnerOutput:
         # vLLM waits for a copy that was queued after that of `num_sampled`.
         return _drop_placeholders(self._pending.get_output(), self._num_sampled)
+
+    def get_kv_connector_output(self) -> Any:
+        return self._pending.get_kv_connector_output()

@@ -48,6 +48,17 @@ def attach(model_runner: Any, config: VllmConfig) -> bool:
         adapter.requests.remove(req_id)
         return stock._remove_request(model_runner, req_id)
 
+    def sample_and_commit(hidden_states: torch.Tensor, batch: InputBatch, *args: Any) -> Any:
+        # Another rank may sample a request's next token, so every rank keeps every history.
+        result = stock.sample(model_runner, hidden_states, batch, *args)
+        gathered = result[0]
+        adapter.requests.runner.append(
+            batch.req_ids, gathered.sampled_token_ids, gathered.num_sampled
+        )
+        return result
+
+    if adapter.is_sharded:
+        model_runner.sample = sample_and_commit
     model_runner.add_requests = add_requests
     model_runner._remove_request = remove_request
     model_runner.sampler = adapter
@@ -60,11 +71,11 @@ class Adapter:
     """Samples in place of `stock`, and passes every other call and attribute on to it."""
 
     def __init__(self, stock: Any, config: VllmConfig, device: torch.device) -> None:
-        self.requests = Requests(config, device)
+        self.is_sharded = bool(config.parallel_config.enable_batch_sharded_sampling)
+        self.requests = Requests(config, device, commit=not self.is_sharded)
         self._stock = stock
         self._output_type = sys.modules[type(stock).__module__].SamplerOutput
         self._max_num_tokens = config.num_speculative_tokens + 1
-        self._is_sharded = bool(config.parallel_config.enable_batch_sharded_sampling)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
@@ -98,7 +109,7 @@ class Adapter:
             num_rejected = (batch.cu_num_logits.diff() - out.num_sampled) * (out.num_sampled > 0)
             if table is not None:
                 table = table._replace(cu_num_generated_tokens=first_rows)
-            if self._is_sharded and self._stock.compute_nans:  # The gather sums a request's rows.
+            if self.is_sharded and self._stock.compute_nans:  # The gather sums a request's rows.
                 starts = batch.cu_num_logits[:-1].long()
                 num_nans = num_nans.new_zeros(logits.shape[0]).index_copy_(0, starts, num_nans)
         else:

@@ -26,9 +26,10 @@ _NO_TOKEN_LEFT = SamplingParams(allowed_token_ids=[0], bad_words_token_ids=[[0]]
 class Requests:
     """Nothing here raises for a bad request, since an exception in a worker ends the engine."""
 
-    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+    def __init__(self, config: VllmConfig, device: torch.device, *, commit: bool = True) -> None:
         self.runner = params.make_runner(config, config.scheduler_config.max_num_seqs, device)
         self._config = config
+        self._commit = commit
         self._num_named: dict[str, int] = {}
 
     def add(
@@ -70,11 +71,13 @@ class Requests:
         drafts: torch.Tensor | None = None,
         num_drafts: Sequence[int] | None = None,
     ) -> tuple[Output, LogprobsTensors | None]:
-        """Sample and commit one step. The logprobs have a row for each row of `logits`."""
+        """Sample one step. The logprobs have a row for each row of `logits`."""
         rows: list[str | None] = list(req_ids)
         for i in is_prefilling.nonzero()[0].tolist():
             rows[i] = None
-        out = self.runner.step(rows, logits, draft_token_ids=drafts, num_drafts=num_drafts)
+        out = self.runner.step(
+            rows, logits, draft_token_ids=drafts, num_drafts=num_drafts, commit=self._commit
+        )
         num_named = 0
         if out.named_tensors is not None:
             num_named = max(self._num_named.get(req_id, 0) for req_id in req_ids)
