@@ -16,7 +16,8 @@ thread_local int allocations_left = -1;
 
 // Weak, since a sanitizer's runtime may bring its own.
 [[gnu::weak]] void* operator new(std::size_t bytes) {
-  const bool fails = allocations_left >= 0 && allocations_left-- == 0;
+  const bool fails = allocations_left == 0;
+  if (allocations_left >= 0) --allocations_left;
   void* block = fails ? nullptr : std::malloc(bytes + static_cast<std::size_t>(bytes == 0));
   if (block == nullptr) throw std::bad_alloc();
   return block;
