@@ -22,6 +22,17 @@ bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+struct Retired {
+  std::mutex mutex;
+  std::vector<Queue*> waiting;
+};
+
+// Never destroyed: buffers may be dropped during exit.
+Retired& retired_queues() {
+  static auto* retired = new Retired;
+  return *retired;
+}
+
 }  // namespace
 
 std::shared_ptr<Queue> Queue::create(Gpu& gpu) { return {new Queue(gpu), retire}; }
@@ -37,11 +48,10 @@ Queue::~Queue() {
 // A garbage collector can drop the last buffer while the queue's stream is being captured, when
 // freeing on that stream would spoil the graph. Such a queue is left for a later call.
 void Queue::retire(Queue* queue) noexcept {
-  static auto* waiting = new std::vector<Queue*>;
-  static auto* mutex = new std::mutex;
-  const std::lock_guard lock(*mutex);
-  waiting->push_back(queue);
-  std::erase_if(*waiting, [](Queue* old) {
+  Retired& retired = retired_queues();
+  const std::lock_guard lock(retired.mutex);
+  retired.waiting.push_back(queue);
+  std::erase_if(retired.waiting, [](Queue* old) {
     try {
       const DeviceScope scope(old->gpu_.index);
       const BesideCapture beside;

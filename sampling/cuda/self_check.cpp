@@ -112,7 +112,7 @@ class Trial {
 
   template <class Array>
   typename Array::value_type* place(const Array& values) {
-    const std::size_t bytes = values.size() * sizeof(typename Array::value_type);
+    const std::size_t bytes = std::span(values).size_bytes();
     std::byte* data = buffers_.emplace_back(backend_.allocate(bytes)).get();
     backend_.upload(data, values.data(), bytes);
     return reinterpret_cast<typename Array::value_type*>(data);

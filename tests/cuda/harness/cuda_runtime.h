@@ -138,7 +138,7 @@ template <class... Params, class... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
                                Args&&... args) {
   static_assert((std::is_trivially_copyable_v<Params> && ...), "arguments are copied as bytes");
-  static_assert((sizeof(Params) + ... + 0) <= 4096, "arguments must fit in 4 KiB");
+  static_assert(sizeof(std::tuple<Params...>) <= 4096, "arguments must fit in 4 KiB");
   return harness::launch(*config, reinterpret_cast<const void*>(kernel),
                          [kernel, copies = std::tuple<Params...>(std::forward<Args>(args)...)] {
                            std::apply(kernel, copies);

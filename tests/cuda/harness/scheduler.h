@@ -25,6 +25,6 @@ struct GridResult {
   std::int64_t barriers;
 };
 
-GridResult run_grid(const Grid& grid);
+GridResult run_grid(const Grid& launched);
 
 }  // namespace harness
