@@ -1,7 +1,10 @@
 """Turns logits into tokens and logprobs, with the same draw on any batch, rank and device."""
 
-from samedraw import dp, transformers
+# First: it checks torch's version before anything loads the extension.
 from samedraw._extension import Info, __version__, info
+
+# isort: split
+from samedraw import dp, transformers
 from samedraw.explain import Explanation, explain
 from samedraw.lists import Lists, TokenLogprobs
 from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output

@@ -65,7 +65,7 @@ class Output:
 
     @property
     def sampled_token_ids(self) -> Tensor:
-        """int32 `[entries, 1 + most drafts]`. Every id is valid; `num_sampled` of each row count."""
+        """int32 `[entries, 1 + most drafts]`. Every id is valid; `num_sampled` of them count."""
         return cast(Tensor, self._native.array("token_ids"))
 
     @property

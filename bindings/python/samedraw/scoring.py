@@ -118,7 +118,8 @@ def _temperatures(
         return values.broadcast_to(shape).flatten().contiguous().numpy()
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(
-            f"temperature must be a number, or a tensor that broadcasts to {list(shape)}, got {temperature!r}"
+            f"temperature must be a number, or a tensor that broadcasts to {list(shape)}, "
+            f"got {temperature!r}"
         ) from None
 
 
