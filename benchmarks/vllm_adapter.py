@@ -7,6 +7,7 @@ runner `ci/vllm python 0.35.0 v2 benchmarks/vllm_adapter.py`.
 import argparse
 import statistics
 import tempfile
+import time
 
 import harness
 import torch
@@ -21,11 +22,12 @@ LONG = 7000
 
 
 def decoding_batch(engine, num_requests, history):
-    """Step until every request decodes. Returns the adapter's step and the runner's bare one."""
+    """Step until every request decodes. Returns the adapter's step and its runner."""
     model_runner, batches = engines.model_runner(engine), []
     params = vllm.SamplingParams(top_p=0.9, frequency_penalty=0.1, ignore_eos=True, max_tokens=None)
     prompt = {"prompt_token_ids": [i % TINY_VOCAB for i in range(history)]}
-    req_ids = [engine.add_request(str(i), prompt, params) for i in range(num_requests)]
+    for i in range(num_requests):
+        engine.add_request(str(i), prompt, params)
     if harness.RUNNER == "v2":
         sample = model_runner.sample
         model_runner.sample = lambda *args: (batches.append(args[1]), sample(*args))[1]
@@ -38,7 +40,21 @@ def decoding_batch(engine, num_requests, history):
     else:
         adapter = model_runner._sample.__self__
         step = lambda: adapter.sample(logits, None)  # noqa: E731
-    return step, lambda: adapter.requests.runner.step(req_ids, logits)
+    return step, adapter.requests.runner
+
+
+def added_micros(step, runner):
+    """The median time of `step`, less the part of it that is spent in `runner.step`."""
+    inner, real_step = [], runner.step
+
+    def timed_step(*args, **kwargs):
+        start = time.perf_counter_ns()
+        out = real_step(*args, **kwargs)
+        inner.append((time.perf_counter_ns() - start) / 1000)
+        return out
+
+    runner.step = timed_step
+    return statistics.median(micros(step) - inner[-1] for _ in range(ROUNDS))
 
 
 def main() -> None:
@@ -49,8 +65,7 @@ def main() -> None:
         model = save_tiny_model(folder)
         for num_requests, history in ((1, 16), (32, 16), (128, 16), (128, LONG)):
             with engines.start(model, **options) as engine, torch.inference_mode():
-                step, bare = decoding_batch(engine, num_requests, history)
-                added = statistics.median(micros(step) - micros(bare) for _ in range(ROUNDS))
+                added = added_micros(*decoding_batch(engine, num_requests, history))
             cells = (num_requests, f"{history:,}", f"{added:.1f}", f"{added / num_requests:.2f}")
             lines.append(f"| {' | '.join(map(str, cells))} |")
     print(f"\nvLLM {vllm.__version__}, {harness.RUNNER}; microseconds that the adapter adds\n")

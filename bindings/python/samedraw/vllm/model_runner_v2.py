@@ -89,8 +89,10 @@ class Adapter:
         prompt_len = int(_on_host(states, "prompt_len")[slot])
         self.requests.add(req_id, params, seed, token_ids[:prompt_len], token_ids[prompt_len:])
 
-    def __call__(self, logits: torch.Tensor, batch: InputBatch) -> Any:
-        """Sample a batch, and verify its drafts if it has any."""
+    def __call__(
+        self, logits: torch.Tensor, batch: InputBatch, invalid_drafts: torch.Tensor | None = None
+    ) -> Any:
+        """Sample a batch and verify its drafts. `invalid_drafts` marks rows that must not match."""
         states = self._stock.req_states
         if batch.req_ids[0] not in states.req_id_to_index:
             # Start-up profiling. vLLM's sampler reserves more memory than samedraw will use.
@@ -98,7 +100,7 @@ class Adapter:
         prefill_lens = _on_host(states, "prefill_len")[batch.idx_mapping_np]
         is_prefilling = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs] < prefill_lens
         has_drafts = logits.shape[0] > batch.num_reqs
-        drafts = self._drafts(batch) if has_drafts else ()
+        drafts = self._drafts(batch, invalid_drafts) if has_drafts else ()
         out, table = self.requests.step(batch.req_ids, is_prefilling, logits, *drafts)
 
         tokens, num_nans = out.sampled_token_ids.long(), out.num_nans
@@ -124,12 +126,17 @@ class Adapter:
             sampling_mask_tensors=kept and _KeptSets(kept.token_ids, kept.offsets, first_rows),
         )
 
-    def _drafts(self, batch: InputBatch) -> tuple[torch.Tensor, list[int]]:
+    def _drafts(
+        self, batch: InputBatch, invalid: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[int]]:
         """Read the drafts off the model's inputs: under async scheduling the host has only -1."""
         num_drafts = (np.diff(batch.cu_num_logits_np) - 1).tolist()
         starts, token_of_row = batch.cu_num_logits[:-1], batch.logits_indices
         rows = starts[:, None] + torch.arange(1, max(num_drafts) + 1, device=starts.device)
-        drafts = batch.input_ids[token_of_row[rows.clamp_(max=token_of_row.shape[0] - 1)]]
+        inputs = batch.input_ids[token_of_row]
+        if invalid is not None:
+            inputs.masked_fill_(invalid, _NEVER_MATCHES)
+        drafts = inputs[rows.clamp_(max=token_of_row.shape[0] - 1)]
         # vLLM pads the step that ends a prefill with drafts that nothing proposed.
         prefill_lens = self._stock.req_states.prefill_len.gpu[batch.idx_mapping]
         is_padding = batch.positions[token_of_row[starts]] < prefill_lens
@@ -153,8 +160,14 @@ class _Verifier:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
 
-    def __call__(self, logits: torch.Tensor, batch: InputBatch, _draft_logits: Any = None) -> Any:
-        return self._adapter(logits, batch)
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        _draft_logits: Any = None,
+        invalid_drafts: torch.Tensor | None = None,
+    ) -> Any:
+        return self._adapter(logits, batch, invalid_drafts)
 
 
 class _KeptSets(NamedTuple):
