@@ -30,6 +30,7 @@ jobs:
           - ci/install wheel
           - ci/install oldest
           - ci/install newest
+          - ci/models
           - ci/fuzz
           - ci/soak
           - ci/vllm

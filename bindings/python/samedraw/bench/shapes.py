@@ -29,7 +29,7 @@ def scaling(args: argparse.Namespace) -> Table:
     rows: list[list[Cell]] = []
     for count in 1, 8, 64, 512, 2560:
         cost = Rotation(logits, count).cost(chat.stepper(count), max(3, args.rounds * 8 // count))
-        rows.append([f"chat, {count:,} rows", *cost])
+        rows.append([f"chat, {count:,} row{'s' * (count > 1)}", *cost])
     histories = {
         f"penalised chat, {length:,} tokens of {distinct:,} kinds": _with_history(
             distinct, length
