@@ -34,6 +34,11 @@ foreach(isa IN LISTS SAMEDRAW_ISAS)
     COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
       -DOBJECT=$<TARGET_OBJECTS:samedraw_kernels_${isa}>
       -P ${CMAKE_CURRENT_SOURCE_DIR}/sampling/cpu/check_symbols.cmake)
+  # Instrumented functions are too large to inline, and such a build runs only where it was made.
+  if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+    set_tests_properties(Kernels.ShareNoFunctionWithOtherInstructionSets/${isa}
+      PROPERTIES DISABLED ON)
+  endif()
 endforeach()
 
 file(GLOB sources CONFIGURE_DEPENDS runner/*_test.cpp)
