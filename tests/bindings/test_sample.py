@@ -74,5 +74,10 @@ def test_an_argument_that_does_not_fit_the_rows_is_refused_by_name(keywords):
         sample(FLAT, **{"params": SamplingParams()} | keywords)
 
 
+def test_an_unknown_keyword_is_refused_with_those_that_a_runner_takes():
+    with pytest.raises(TypeError, match=r"unknown argument 'eos_token_id'.* eos_token_ids"):
+        sample(FLAT, SamplingParams(), eos_token_id=[0])
+
+
 def test_a_batch_may_be_empty():
     assert sample(torch.empty(0, 4), SEEDED).tolists().req_ids == []

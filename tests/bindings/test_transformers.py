@@ -148,6 +148,55 @@ def test_stopping_criteria_end_single_rows(model):
     assert got.finish_reasons[1] == "stop"
 
 
+def test_a_callers_eos_criterion_replaces_the_configs(model):
+    plain = theirs(model)
+    configs, callers = plain[1, 6].item(), plain[0, 7].item()
+    options = {
+        "eos_token_id": configs,
+        "stopping_criteria": [transformers.EosTokenCriteria(callers)],
+    }
+    got = ours(model, **options)
+    assert torch.equal(got, theirs(model, **options))
+    assert set(got[0, 8:].tolist()) == {PAD}
+    assert got[1, 7] == plain[1, 7] != PAD
+
+
+@pytest.mark.parametrize("length", [3, 8, 20])
+def test_a_callers_length_criterion_replaces_the_configs(model, length):
+    criteria = [transformers.MaxLengthCriteria(length)]
+    got = ours(model, stopping_criteria=criteria)
+    assert torch.equal(got, theirs(model, stopping_criteria=criteria))
+    assert got.shape[1] == max(length, 6)
+
+
+def test_renormalize_logits_changes_no_token_and_no_raw_value(model):
+    params = SamplingParams(
+        temperature=0, repetition_penalty=1.5, logprobs=0, logprobs_mode="raw_logits"
+    )
+    plain = ours(model, sampling_params=params, **FULL)
+    got = ours(model, sampling_params=params, renormalize_logits=True, **FULL)
+    assert got.logprobs == plain.logprobs
+    torch.testing.assert_close(got.scores[0], plain.scores[0].log_softmax(1))
+
+
+def test_a_callers_filter_stays_even_if_it_equals_an_unused_default(model):
+    own = [transformers.TopKLogitsWarper(50)]
+    got = ours(model, sampling_params=SamplingParams(), logits_processor=own, **FULL)
+    assert got.scores[0].isfinite().sum(1).tolist() == [50] * 3
+
+
+@pytest.mark.parametrize(
+    ("managed", "given", "expected"),
+    [(True, None, True), (False, None, False), (True, False, False)],
+)
+def test_ranks_that_share_weights_keep_in_step(model, monkeypatch, managed, given, expected):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
+    monkeypatch.setattr(model, "_is_fsdp_managed_module", managed, raising=False)
+    monkeypatch.setattr(model, "_sample", lambda *_, **options: options["synced_gpus"])
+    assert ours(model, synced_gpus=given) is expected
+
+
 def test_a_streamer_gets_every_token_and_the_end(model):
     class Streamer(list):
         def put(self, ids):
@@ -187,7 +236,10 @@ def test_an_encoder_decoder_model_equals_transformers():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_beams": 2}, "num_beams must be 1"),
+        ({"num_beams": 2}, "asks for beam_search"),
+        ({"penalty_alpha": 0.6, "top_k": 4}, "asks for contrastive_search"),
+        ({"dola_layers": "high"}, "asks for dola_generation"),
+        ({"force_words_ids": [[50]]}, "asks for constrained_beam_search"),
         ({"sampling_params": [SamplingParams()] * 2}, "2 entries for 3 prompts"),
         ({"sampling_params": {"top_k": 1}}, "must be SamplingParams"),
         ({"sampling_params": SamplingParams(prompt_logprobs=1)}, "samedraw.score"),

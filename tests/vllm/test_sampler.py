@@ -168,6 +168,29 @@ def test_a_row_with_no_token_left_is_reported_and_its_id_is_valid():
     assert out.sampled_token_ids[1] == TINY_VOCAB - 1
 
 
+def test_values_that_fp32_rounds_out_of_range_are_the_nearest_within_it():
+    batch = metadata(
+        3,
+        top_p=torch.tensor([1e-50, 1, 1], dtype=torch.float64).float(),
+        temperature=torch.tensor([9.0, 0, 0]),
+        no_penalties=False,
+        repetition_penalties=torch.tensor([1, 1e39, 1e-50], dtype=torch.float64).float(),
+        frequency_penalties=torch.zeros(3),
+        presence_penalties=torch.zeros(3),
+        prompt_token_ids=torch.tensor([[0], [2], [0]]),
+        output_token_ids=[[], [], []],
+    )
+    out = Sampler()(torch.tensor([1.0, 2, 3]).expand(3, -1), batch)
+    assert out.sampled_token_ids.tolist() == [[2], [1], [0]]
+
+
+@pytest.mark.parametrize("top_n", [None, 1, -1])
+def test_a_row_with_a_bad_value_fails_alone(top_n):
+    batch = metadata(2, temperature=torch.tensor([math.inf, 0]), max_num_logprobs=top_n)
+    out = Sampler()(torch.tensor([1.0, 3, 2]).expand(2, -1), batch)
+    assert (out.num_sampled.tolist(), out.sampled_token_ids[1]) == ([0, 1], 1)
+
+
 def test_a_custom_logits_processor_sends_the_batch_to_the_fallback(monkeypatch):
     batch = metadata(1, logitsprocs=SimpleNamespace(all=[type("Mine", (), {})()]))
     assert Sampler(fallback=lambda _, given, *__: given)(random_logits(1), batch) is batch

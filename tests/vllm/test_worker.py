@@ -15,6 +15,8 @@ from harness.extensions import FORCED_ID, ForceOneToken, OwnScheduler
 from harness.models import TINY_EOS, TINY_VOCAB
 from vllm.exceptions import VLLMValidationError
 
+import samedraw
+from samedraw.vllm import params as request_params
 from samedraw.vllm import plugin, support
 
 
@@ -29,6 +31,30 @@ def log():
 def complete(engine, prompt="Hello", extras=None, **fields):
     params = vllm.SamplingParams(**{"max_tokens": 6, "seed": 1} | fields, extra_args=extras)
     return engines.run(engine, {"a": (prompt, params)})["a"].outputs[0]
+
+
+@pytest.mark.parametrize(
+    ("phrase", "forced"), [([4], [4]), ([8, 4], [8, 4]), ([8, 4, 9], [8, 4]), ([8], [8, 4])]
+)
+def test_thinking_ends_at_the_models_own_marker_whatever_the_phrase(phrase, forced):
+    reasoning = SimpleNamespace(
+        enabled=True,
+        reasoning_start_token_ids=[3],
+        natural_reasoning_end_token_ids=[4],
+        reasoning_end_token_ids=phrase,
+    )
+    model = SimpleNamespace(get_vocab_size=lambda: 10, max_model_len=99)
+    config = SimpleNamespace(
+        reasoning_config=reasoning, num_speculative_tokens=0, model_config=model
+    )
+    runner = request_params.make_runner(config, 2, "cpu")
+    params = samedraw.SamplingParams(temperature=0, thinking_token_budget=1)
+    runner.add_request("open", [3, 1], params)
+    runner.add_request("closed", [3, 4], params)
+    for _ in range(4):
+        runner.step(["open", "closed"], torch.zeros(2, 10))
+    assert runner.output_token_ids("open") == [*forced, 0, 0, 0][:4]
+    assert runner.output_token_ids("closed") == [0] * 4
 
 
 class TestOneEngine:
@@ -88,6 +114,8 @@ class TestOneEngine:
             ({"dry_multiplier": 1, "dry_breaker_ids": [TINY_VOCAB]}, {}, "dry_breaker_ids"),
             ({"dry_multipler": 1}, {}, "did you mean 'dry_multiplier'"),
             ({"max_tokens": 1}, {}, "a field of the request itself"),
+            ({"n_predict": 1}, {}, "max_tokens cannot be set"),
+            ({"mirostat": 2}, {}, "does not have this control"),
             ({"return_entropy": 1}, {}, "no place for it"),
             ({"logprobs_mode": "raw_logits"}, {"prompt_logprobs": 0}, "follow the server's"),
             (None, {"repetition_penalty": 1e39}, "repetition_penalty"),
@@ -102,6 +130,10 @@ class TestOneEngine:
         assert complete(engine, extras={"session_id": "s", "lmcache.tag": 1}).token_ids == plain
         aliased = complete(engine, extras={"typ_p": 0.05}).token_ids
         assert aliased == complete(engine, extras={"typical_p": 0.05}).token_ids != plain
+
+    def test_a_chain_of_samplers_turns_off_the_requests_other_filters(self, engine):
+        chained = complete(engine, extras={"samplers": ["temperature"]}, top_k=1).token_ids
+        assert chained == complete(engine).token_ids != complete(engine, top_k=1).token_ids
 
     @only_v1
     def test_a_prompt_of_embeddings_draws_as_its_tokens_do(self, engine):

@@ -31,6 +31,14 @@ _TRANSLATED = """
     samplers sequence_bias suppress_tokens top_logprobs
 """
 
+OTHER_NAMES = (*_RENAMED, *_TRANSLATED.split())
+
+MISSING_CONTROLS = """
+    begin_suppress_tokens encoder_no_repeat_ngram_size encoder_repetition_penalty
+    exponential_decay_length_penalty forced_bos_token_id forced_decoder_ids forced_eos_token_id
+    min_keep mirostat tfs_z top_h watermarking_config
+"""
+
 # Transport, prompt building, output formatting, and settings of features that are refused below.
 _UNRELATED = """
     _commit_hash _from_model_config _original_object_hash add_generation_prompt add_special_tokens
@@ -72,11 +80,7 @@ _REFUSED = {
         "constraints token_healing max_time t_max_predict_ms"
     ),
     "it counts the prompt too; min_tokens counts the output": "min_length",
-    "samedraw does not have this control": (
-        "mirostat min_keep tfs_z top_h begin_suppress_tokens forced_bos_token_id "
-        "forced_eos_token_id forced_decoder_ids exponential_decay_length_penalty "
-        "encoder_repetition_penalty encoder_no_repeat_ngram_size watermarking_config"
-    ),
+    "samedraw does not have this control": MISSING_CONTROLS,
 }
 _REASONS = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
 
@@ -115,7 +119,7 @@ def to_fields(body: Mapping[str, Any], *, ignore: Iterable[str] = ()) -> dict[st
     from samedraw.params import FIELDS  # Here, because that module imports this one.
 
     given = _flatten(body, {ignore} if isinstance(ignore, str) else set(ignore))
-    known = {*FIELDS, *_RENAMED, *_TRANSLATED.split()}
+    known = {*FIELDS, *OTHER_NAMES}
     for name, value in given.items():
         if name not in known:
             _check_harmless(name, value, known)
@@ -278,7 +282,7 @@ def _read_samplers(given: Mapping[str, Any], fields: dict[str, Any]) -> None:
             raise _refusal("samplers", chain, f"{name} always runs before the filters")
     for name, (_, switches) in _LLAMA_SAMPLERS.items():
         if name not in names:
-            for switch in switches:
-                fields.pop(switch, None)
+            # None, so that they are off even where the caller has other settings underneath.
+            fields.update(dict.fromkeys(switches))
     if order:
         _put(fields, "filter_order", order, "samplers")

@@ -1,6 +1,8 @@
 """Sampling for requests over time."""
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -30,27 +32,6 @@ def device_name(device: str | torch.device) -> str:
     if name == "cuda" and torch.cuda.is_available():
         return f"cuda:{torch.cuda.current_device()}"
     return "cpu" if name == "cpu:0" else name
-
-
-def runner_options(
-    vocab_size: int,
-    max_num_reqs: int = 256,
-    device: str | torch.device = "cpu",
-    eos_token_ids: TokenIds | int | None = (),
-    seed: int | None = None,
-    *,
-    stop: bool = True,
-    max_model_len: int = 2**20,
-    think_start_ids: TokenIds | None = (),
-    think_end_ids: TokenIds | None = (),
-    think_closing_ids: TokenIds | None = (),
-) -> dict[str, Any]:
-    """Return `Runner`'s arguments as the extension takes them."""
-    options = dict(locals())
-    options["device"] = device_name(device)
-    if isinstance(eos_token_ids, int):
-        options["eos_token_ids"] = [eos_token_ids]
-    return options
 
 
 class Runner:
@@ -85,18 +66,8 @@ class Runner:
         think_end_ids: TokenIds | None = (),
         think_closing_ids: TokenIds | None = (),
     ) -> None:
-        options = runner_options(
-            vocab_size,
-            max_num_reqs,
-            device,
-            eos_token_ids,
-            seed,
-            stop=stop,
-            max_model_len=max_model_len,
-            think_start_ids=think_start_ids,
-            think_end_ids=think_end_ids,
-            think_closing_ids=think_closing_ids,
-        )
+        given = {name: value for name, value in locals().items() if name in _DEFAULTS}
+        options = runner_options(**given)
         self._native = self._make_native(options)
         self.vocab_size = int(vocab_size)
         self.max_num_reqs = int(max_num_reqs)
@@ -256,6 +227,20 @@ class Runner:
     def scratch_bytes(self) -> int:
         """Return the size of the working memory, which is per thread or block and not per row."""
         return self._native.scratch_bytes()
+
+
+_DEFAULTS = {name: given.default for name, given in inspect.signature(Runner).parameters.items()}
+
+
+def runner_options(vocab_size: int, **given: Any) -> dict[str, Any]:
+    """Return `Runner`'s arguments as the extension takes them, with the defaults filled in."""
+    for name in given.keys() - _DEFAULTS.keys():
+        raise TypeError(f"unknown argument {name!r}; a Runner takes {', '.join(_DEFAULTS)}")
+    options = _DEFAULTS | given | {"vocab_size": vocab_size}
+    options["device"] = device_name(options["device"])
+    if isinstance(options["eos_token_ids"], Integral):
+        options["eos_token_ids"] = [options["eos_token_ids"]]
+    return options
 
 
 def _unwrap(out: Output | None) -> _C.Output | None:

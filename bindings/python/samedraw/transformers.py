@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from samedraw._extension import info
 from samedraw.lists import TokenLogprobs
@@ -39,6 +40,8 @@ _MIN_LENGTHS = {
     "MinLengthLogitsProcessor": "min_length",
     "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
 }
+# Assistants are left out of a custom loop, which changes the speed and not the distribution.
+_MODES = ("greedy_search", "sample", "assisted_generation")
 
 
 def sampling_device(device: torch.device) -> torch.device:
@@ -63,17 +66,22 @@ def generate(
     config's temperature, filters and repetition controls. `runner_options` go to `Runner`. With
     `return_dict_in_generate`, the result also has `logprobs`, `finish_reasons` and `errors`.
     """
-    if (generation_config.num_beams or 1) > 1:
-        raise ValueError(f"num_beams must be 1 with samedraw, got {generation_config.num_beams}")
+    if (mode := generation_config.get_generation_mode().value) not in _MODES:
+        raise ValueError(
+            f"samedraw samples or decodes greedily, but the generation config asks for {mode}"
+        )
+    # It comes last and changes no token, so it is applied to the reported scores alone.
+    processors = [p for p in logits_processor if type(p).__name__ != "LogitNormalization"]
     if sampling_params is None:
-        processors, from_config = _split(logits_processor, generation_config)
+        processors, from_config = _split(processors, generation_config)
         params = [from_config] * len(input_ids)
     else:
-        processors = [p for p in logits_processor if not _is_from_config(p, generation_config)]
+        processors = [p for p in processors if not _is_from_config(p, generation_config)]
         params = _per_row(
             sampling_params, len(input_ids), generation_config.num_return_sequences or 1
         )
-    params = [_with_lengths(p, generation_config, input_ids.shape[1]) for p in params]
+    stopping = _Stopping(stopping_criteria, generation_config)
+    params = [stopping.applied_to(p, input_ids.shape[1]) for p in params]
 
     mask_name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
     prompts = _prompts(input_ids, model_kwargs.get(mask_name))
@@ -83,9 +91,9 @@ def generate(
     result = model._sample(  # The loop whose signature a custom one must follow.
         input_ids,
         logits_processor=type(logits_processor)([sampler]),
-        stopping_criteria=_stopping(sampler, stopping_criteria),
+        stopping_criteria=stopping.criteria(sampler.finish_reasons),
         generation_config=greedy,
-        **(_withheld_arguments() | model_kwargs),
+        **(_withheld_arguments(model) | model_kwargs),
     )
     for row, message in sampler.errors.items():
         warnings.warn(f"samedraw ended row {row} early: {message}", RuntimeWarning, stacklevel=2)
@@ -98,7 +106,7 @@ def generate(
     return result
 
 
-def _withheld_arguments() -> dict[str, Any]:
+def _withheld_arguments(model: Any) -> dict[str, Any]:
     """Fetch what `model.generate` was given but passes to no custom loop.
 
     It sends the prompt to the streamer all the same, and a reader would wait for the rest forever.
@@ -107,7 +115,21 @@ def _withheld_arguments() -> dict[str, Any]:
     while frame is not None and "custom_generate" not in frame.f_code.co_varnames:
         frame = frame.f_back
     given = {} if frame is None else frame.f_locals
-    return {"streamer": given.get("streamer"), "synced_gpus": bool(given.get("synced_gpus"))}
+    synced = given.get("synced_gpus")
+    return {
+        "streamer": given.get("streamer"),
+        "synced_gpus": _is_sharded(model) if synced is None else synced,
+    }
+
+
+def _is_sharded(model: Any) -> bool:
+    """Whether other ranks hold weights, so that all must step until the last has finished."""
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+    from transformers.integrations.fsdp import is_fsdp_managed_module
+
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return False
+    return bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))
 
 
 def _is_from_config(processor: Any, config: Any) -> bool:
@@ -116,7 +138,7 @@ def _is_from_config(processor: Any, config: Any) -> bool:
     if name in _MIN_LENGTHS:
         field = _MIN_LENGTHS[name]
         return bool(getattr(processor, field) == getattr(config, field))
-    if name not in _CONTROLS:
+    if name not in _CONTROLS or (name.endswith("Warper") and not config.do_sample):
         return False
     field, attribute = _CONTROLS[name]
     value = getattr(config, field)
@@ -129,9 +151,8 @@ def _is_from_config(processor: Any, config: Any) -> bool:
     )
 
 
-def _split(processors: Sequence[Any], config: Any) -> tuple[list[Any], SamplingParams]:
+def _split(processors: list[Any], config: Any) -> tuple[list[Any], SamplingParams]:
     """Leave to transformers everything up to the last processor that samedraw does not have."""
-    processors = [p for p in processors if type(p).__name__ != "LogitNormalization"]
     cut = max(
         (i + 1 for i, p in enumerate(processors) if not _is_from_config(p, config)), default=0
     )
@@ -161,21 +182,16 @@ def _per_row(given: Any, num_rows: int, copies: int) -> list[SamplingParams]:
     return [entry.for_completion(i) for entry in params for i in range(copies)]
 
 
-def _with_lengths(params: SamplingParams, config: Any, prompt_len: int) -> SamplingParams:
-    room = config.max_length - prompt_len
-    most = room if params.max_tokens is None else min(room, params.max_tokens)
-    least = max(
-        params.min_tokens, config.min_new_tokens or 0, (config.min_length or 0) - prompt_len
-    )
-    return params.replace(min_tokens=min(least, most), max_tokens=most)
-
-
 def _prompts(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
     """Each row without its padding, which would move the position and feed the penalties."""
     if mask is None or mask.ndim != 2 or input_ids.shape[1] == 0:
         return input_ids.tolist()
     mask = mask[:, -input_ids.shape[1] :].to(input_ids.device, torch.bool)
     return [row[real].tolist() for row, real in zip(input_ids, mask, strict=True)]
+
+
+def _ids(given: Any) -> list[int]:
+    return [] if given is None else torch.as_tensor(given).flatten().tolist()
 
 
 class _Sampler:
@@ -222,10 +238,8 @@ class _Sampler:
     def _start(self, logits: torch.Tensor) -> Runner:
         """Make the runner, now that the logits show the vocabulary's size and the device."""
         num_rows, vocab_size = logits.shape
-        eos = self._config.eos_token_id
-        eos_ids = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
         options = {
-            "eos_token_ids": [i for i in eos_ids if 0 <= i < vocab_size],
+            "eos_token_ids": [i for i in _ids(self._config.eos_token_id) if 0 <= i < vocab_size],
             "seed": int(torch.randint(2**62, ())),  # So that torch.manual_seed repeats a run.
             **self._options,
         }
@@ -246,20 +260,40 @@ class _Sampler:
         return scores.log_softmax(dim=1) if self._config.renormalize_logits else scores
 
 
-def _stopping(sampler: _Sampler, criteria: Any) -> Any:
-    """Criteria under which a row ends when the runner or any of the caller's criteria says so."""
-    by_name = {type(criterion).__name__: criterion for criterion in criteria}
-    eos = by_name.get("EosTokenCriteria")  # The runner does this one, as it knows of ignore_eos.
-    others = type(criteria)(criterion for criterion in criteria if criterion is not eos)
+class _Stopping:
+    """Shares the criteria out. A caller's own have replaced the config's of the same class."""
 
-    def is_done(input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
-        for row, stopped in enumerate(others(input_ids, scores, **options).tolist()):
-            if stopped and sampler.finish_reasons[row] is None:
-                sampler.finish_reasons[row] = "stop"
-        return torch.tensor(
-            [bool(done) for done in sampler.finish_reasons], device=input_ids.device
+    def __init__(self, criteria: Any, config: Any) -> None:
+        by_name = {type(criterion).__name__: criterion for criterion in criteria}
+        self._config = config
+        self._length = by_name["MaxLengthCriteria"]
+        self._eos = by_name.get("EosTokenCriteria")
+        eos_ids = _ids(getattr(self._eos, "eos_token_id", None))
+        # The runner stops at the config's EOS, since it knows of ignore_eos.
+        self._is_configs_eos = eos_ids == _ids(config.eos_token_id)
+        self._others = type(criteria)(
+            c for c in criteria if not (c is self._eos and self._is_configs_eos)
         )
 
-    if eos is not None:  # transformers pads finished rows only if a criterion has this attribute.
-        is_done.eos_token_id = eos.eos_token_id  # type: ignore[attr-defined]
-    return type(criteria)([is_done, by_name["MaxLengthCriteria"]])
+    def applied_to(self, params: SamplingParams, prompt_len: int) -> SamplingParams:
+        config = self._config
+        room = max(self._length.max_length - prompt_len, 1)
+        most = room if params.max_tokens is None else min(room, params.max_tokens)
+        least = max(
+            params.min_tokens, config.min_new_tokens or 0, (config.min_length or 0) - prompt_len
+        )
+        ignore_eos = params.ignore_eos or not self._is_configs_eos
+        return params.replace(min_tokens=min(least, most), max_tokens=most, ignore_eos=ignore_eos)
+
+    def criteria(self, finish_reasons: list[str | None]) -> Any:
+        """Criteria under which a row ends when the runner or any of the others says so."""
+
+        def is_done(input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+            for row, stopped in enumerate(self._others(input_ids, scores, **options).tolist()):
+                if stopped and finish_reasons[row] is None:
+                    finish_reasons[row] = "stop"
+            return torch.tensor([bool(done) for done in finish_reasons], device=input_ids.device)
+
+        if self._eos is not None:  # Finished rows are padded only if a criterion has this.
+            is_done.eos_token_id = self._eos.eos_token_id  # type: ignore[attr-defined]
+        return type(self._others)([is_done, self._length])

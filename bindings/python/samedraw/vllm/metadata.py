@@ -17,6 +17,9 @@ _PENALTIES = {
     "frequency_penalty": ("frequency_penalties", 0.0),
     "presence_penalty": ("presence_penalties", 0.0),
 }
+# vLLM accepts any positive double for these, which its fp32 tensors may hold as 0 or inf.
+_POSITIVE = ("top_p", "repetition_penalty")
+_FP32 = torch.finfo(torch.float32)
 _KNOWN_PROCESSORS = ("LogitBiasLogitsProcessor", "MinPLogitsProcessor", "MinTokensLogitsProcessor")
 
 
@@ -68,7 +71,7 @@ def _spread(rows: list[Row], name: str, values: Sequence[Any]) -> None:
     if len(values) < len(rows):
         raise ValueError(f"logits has {len(rows)} rows, but {name} has {len(values)} entries")
     for row, value in zip(rows, values, strict=False):
-        row.fields[name] = value
+        row.fields[name] = min(max(value, _FP32.tiny), _FP32.max) if name in _POSITIVE else value
 
 
 def _read_history(rows: list[Row], metadata: Any, *, after_drafts: bool) -> None:
@@ -88,9 +91,8 @@ def _read_history(rows: list[Row], metadata: Any, *, after_drafts: bool) -> None
             ]
         row.output = [token for token in output if token >= 0] if -1 in output else output
         if row.fields.get("repetition_penalty", 1.0) != 1.0:
-            row.prompt = metadata.prompt_token_ids[
-                i
-            ].tolist()  # Its padding is past the vocabulary.
+            # Its padding is past the vocabulary.
+            row.prompt = metadata.prompt_token_ids[i].tolist()
 
 
 def _read_processor(rows: list[Row], processor: Any) -> None:

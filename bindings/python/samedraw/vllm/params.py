@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from samedraw import Runner, SamplingParams
 from samedraw.params import FIELDS
-from samedraw.request_body import to_fields
+from samedraw.request_body import MISSING_CONTROLS, OTHER_NAMES, to_fields
 
 if TYPE_CHECKING:
     import torch
     import vllm
     from vllm.config import VllmConfig
+
+# Stands for a request that was refused, which then fails alone.
+NO_TOKEN_LEFT = SamplingParams(allowed_token_ids=[0], bad_words_token_ids=[[0]])
 
 _SAME_NAMES = (
     "temperature",
@@ -30,16 +33,9 @@ _SAME_NAMES = (
     "trace_decode_token_ids",
 )
 
-# llama-server's and transformers' spellings that stand for one field each.
-_ALIASES = (
-    "dry_sequence_breakers",
-    "post_sampling_probs",
-    "repeat_last_n",
-    "repeat_penalty",
-    "suppress_tokens",
-    "typ_p",
-)
-_EXTRA_NAMES = frozenset((*FIELDS, *_ALIASES))
+# vLLM's own code reads eos_token_id from the same mapping.
+EXTRA_NAMES = frozenset((*FIELDS, *OTHER_NAMES)) - {"eos_token_id"}
+_CHECKED_NAMES = EXTRA_NAMES | set(MISSING_CONTROLS.split())
 
 _REFUSED_EXTRAS = {
     **dict.fromkeys(
@@ -87,11 +83,12 @@ def make_runner(config: VllmConfig, max_num_reqs: int, device: torch.device | st
 
 def _thinking_markers(reasoning: Any) -> dict[str, Any]:
     closing, end = reasoning.reasoning_end_token_ids, reasoning.natural_reasoning_end_token_ids
+    # Thinking ends at the model's own marker, so nothing is forced after that.
+    lead = next((i for i in range(len(closing)) if closing[i : i + len(end)] == end), len(closing))
     return {
         "think_start_ids": reasoning.reasoning_start_token_ids,
-        # A closing phrase that does not finish with the model's own marker is the marker.
-        "think_end_ids": end if closing[-len(end) :] == end else closing,
-        "think_closing_ids": closing,
+        "think_end_ids": end,
+        "think_closing_ids": closing[:lead] + end,
     }
 
 
@@ -103,14 +100,14 @@ def read_extras(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
     """
     if not extra_args:
         return {}
-    for name in extra_args:
+    for name in extra_args.keys() - _CHECKED_NAMES:
+        if nearest := difflib.get_close_matches(str(name).lower(), FIELDS, n=1, cutoff=0.85):
+            raise ValueError(f"unknown field {name!r} in vllm_xargs; did you mean {nearest[0]!r}?")
+    fields = to_fields({name: extra_args[name] for name in extra_args if name in _CHECKED_NAMES})
+    for name in (*extra_args, *fields):
         if name in _REFUSED_EXTRAS:
             raise ValueError(f"{name} cannot be set in vllm_xargs: {_REFUSED_EXTRAS[name]}")
-        if name not in _EXTRA_NAMES and (
-            nearest := difflib.get_close_matches(str(name).lower(), _EXTRA_NAMES, n=1, cutoff=0.85)
-        ):
-            raise ValueError(f"unknown field {name!r} in vllm_xargs; did you mean {nearest[0]!r}?")
-    return to_fields({name: value for name, value in extra_args.items() if name in _EXTRA_NAMES})
+    return fields
 
 
 def convert(params: vllm.SamplingParams, config: VllmConfig, seed: int | None) -> SamplingParams:

@@ -53,11 +53,11 @@ def configure(config: VllmConfig) -> None:
 
 def check_request(params: vllm.SamplingParams, config: VllmConfig) -> None:
     """Raise ValueError or TypeError if the worker could not serve the request as it is written."""
-    extras = request_params.read_extras(params.extra_args)
     if (reason := support.left_to_vllm(config)) is None:
         runner = request_params.make_runner(config, 1, "cpu")
         runner.add_request("check", [], request_params.convert(params, config, params.seed))
-    elif extras:
+    # Any other name may be meant for a custom logits processor.
+    elif extras := sorted(request_params.EXTRA_NAMES.intersection(params.extra_args or ())):
         raise ValueError(
             f"{', '.join(extras)} in vllm_xargs cannot be honoured: "
             f"this server keeps vLLM's own sampler, because of {reason}"

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
-from samedraw import SamplingParams
 from samedraw.vllm import logprobs, params
 from samedraw.vllm.support import logger
 
@@ -20,14 +19,13 @@ if TYPE_CHECKING:
 
     from samedraw import Output
 
-_NO_TOKEN_LEFT = SamplingParams(allowed_token_ids=[0], bad_words_token_ids=[[0]])
-
 
 class Requests:
     """Nothing here raises for a bad request, since an exception in a worker ends the engine."""
 
     def __init__(self, config: VllmConfig, device: torch.device, *, commit: bool = True) -> None:
-        self.runner = params.make_runner(config, config.scheduler_config.max_num_seqs, device)
+        # V1 keeps a paused streaming request, which its scheduler does not always count.
+        self.runner = params.make_runner(config, 2 * config.scheduler_config.max_num_seqs, device)
         self._config = config
         self._commit = commit
         self._num_named: dict[str, int] = {}
@@ -48,7 +46,7 @@ class Requests:
         except (TypeError, ValueError) as error:
             logger.error("Request %s is refused: %s", req_id, error)
             # Not an idle row, since drafts may be scheduled for it before the failure is seen.
-            self.runner.add_request(req_id, [], _NO_TOKEN_LEFT)
+            self.runner.add_request(req_id, [], params.NO_TOKEN_LEFT)
         if request_params.logprob_token_ids:
             self._num_named[req_id] = len(request_params.logprob_token_ids)
 

@@ -14,6 +14,7 @@ from vllm.v1 import outputs
 import samedraw
 from samedraw.vllm.logprobs import score, to_tensors
 from samedraw.vllm.metadata import Row, read_bitmask, read_rows, unreadable_part
+from samedraw.vllm.params import NO_TOKEN_LEFT
 from samedraw.vllm.support import logger
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _SEED_LIMIT = 2**63 - 1
 
 @dataclass
 class SamplerOutput(outputs.SamplerOutput):  # type: ignore[misc]
-    """vLLM's output, and 0 in `num_sampled` for each row whose masks left no token."""
+    """vLLM's output, and 0 in `num_sampled` for each row that failed."""
 
     sampled_token_ids: torch.Tensor
     logprobs_tensors: outputs.LogprobsTensors | None
@@ -85,7 +86,7 @@ class Sampler(torch.nn.Module):
                 row.fields.update(logprobs=0, logprob_token_ids=named[i])
         out = samedraw.sample(
             logits,
-            [samedraw.SamplingParams(**row.fields) for row in rows],
+            [_params(i, row) for i, row in enumerate(rows)],
             [row.prompt for row in rows],
             [row.output for row in rows],
             _per_row("positions", positions, num_rows, 0),
@@ -102,7 +103,7 @@ class Sampler(torch.nn.Module):
             table = to_tensors(out, max(map(len, named.values()), default=0))
         if logits.is_cpu and not out.num_sampled.all():
             failed = (out.num_sampled == 0).nonzero().flatten().tolist()
-            logger.error("The masks of rows %s leave no token; their ids are placeholders", failed)
+            logger.error("Rows %s have no token left; their ids are placeholders", failed)
         return SamplerOutput(out.sampled_token_ids, table, out.num_sampled)
 
     def _fallback(self, part: str) -> Any:
@@ -127,6 +128,15 @@ class Sampler(torch.nn.Module):
     def gather_logprobs(logprobs: torch.Tensor, num_logprobs: int, token_ids: torch.Tensor) -> Any:
         """Pick each row's given token and its top n out of a table of logprobs or logits."""
         return score(logprobs, num_logprobs, token_ids, raw_logits=True)
+
+
+def _params(index: int, row: Row) -> samedraw.SamplingParams:
+    """A row that is refused fails alone, since an exception here would end the engine."""
+    try:
+        return samedraw.SamplingParams(**row.fields)
+    except (TypeError, ValueError) as error:
+        logger.error("Row %d is refused: %s", index, error)
+        return NO_TOKEN_LEFT.replace(logprobs=row.fields["logprobs"])
 
 
 def _per_row(name: str, values: Any, num_rows: int, default: int | None) -> list[Any]:
