@@ -7,9 +7,9 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 ifeq ($(shell command -v uv),)
-INSTALL := $(BIN)/python -m pip install --quiet
+INSTALL := $(BIN)/python -m pip install
 else
-INSTALL := uv pip install --quiet --python $(BIN)/python
+INSTALL := uv pip install --python $(BIN)/python
 endif
 
 CXX_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu'))
@@ -22,7 +22,8 @@ $(VENV)/installed: requirements-dev.txt
 	touch $@
 
 build: $(VENV)/installed
-	$(INSTALL) --no-build-isolation --no-deps --force-reinstall --editable . \
+	@test -d $(BUILD) || echo 'Compiling samedraw, which takes a few minutes the first time'
+	$(INSTALL) --quiet --no-build-isolation --no-deps --force-reinstall --editable . \
 		--config-settings build-dir=$(BUILD) --config-settings cmake.define.SAMEDRAW_TESTS=ON
 
 demo: build

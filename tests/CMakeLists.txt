@@ -8,7 +8,9 @@ if(SAMEDRAW_GTEST_SOURCE)
 else()
   find_package(GTest)
   if(NOT GTest_FOUND)
-    message(WARNING "GoogleTest was not found (on Debian: apt-get install libgtest-dev libgmock-dev)")
+    # The library still builds, and ctest says what is missing.
+    add_test(NAME GoogleTest.IsInstalled COMMAND sh -c
+      "echo 'The tests need GoogleTest. On Debian: apt-get install libgtest-dev libgmock-dev' && false")
     return()
   endif()
 endif()
