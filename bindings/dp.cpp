@@ -16,8 +16,18 @@ template <class F>
 auto released(Group& group, F work) {
   void* stream = current_stream(group.backend()->device());
   const py::gil_scoped_release no_gil;
+  const auto guard = select_device(group.backend()->device());
   group.set_stream(stream);
   return work();
+}
+
+// Puts a GPU's results in torch's memory, as a step's are, so that `record_stream` protects them.
+Output for_torch(Output out) {
+  if (const auto allocate = torch_allocator(out.backend->device())) {
+    const TrimAtEnd trim(*out.backend);
+    out.move_to(allocate(out.manifest->bytes()));
+  }
+  return out;
 }
 
 struct ReqIdsPerRank {
@@ -35,6 +45,7 @@ struct ReqIdsPerRank {
 std::shared_ptr<Group> make_group(py::handle host_group, py::handle device_group,
                                   const std::string& device_name) {
   const Device device = Device::parse(device_name);
+  const auto guard = select_device(device);
   dp::GroupOptions options{collective_from(host_group, {}), make_backend(device)};
   if (!options.backend->on_host()) options.device = collective_from(device_group, device);
   return std::make_shared<Group>(std::move(options));
@@ -43,15 +54,18 @@ std::shared_ptr<Group> make_group(py::handle host_group, py::handle device_group
 // Outputs are taken by value: another thread may overwrite the caller's once the GIL is released.
 std::optional<Output> gather(Group& group, Output out, py::handle dst) {
   const auto rank = dst.is_none() ? std::nullopt : std::optional(int32_from(dst, "dst"));
-  return released(group, [&, held = std::move(out)] { return dp::gather(group, held, rank); });
+  return released(group, [&, held = std::move(out)] {
+    std::optional<Output> all = dp::gather(group, held, rank);
+    return all ? for_torch(std::move(*all)) : all;
+  });
 }
 
 Output scatter(Group& group, std::optional<Output> out, py::handle req_ids_per_rank,
                py::handle src) {
   const int rank = int32_from(src, "src");
   const ReqIdsPerRank lists(out && rank == group.rank() ? req_ids_per_rank : py::tuple());
-  return released(group,
-                  [&] { return dp::scatter(group, out ? &*out : nullptr, lists.ids, rank); });
+  return released(
+      group, [&] { return for_torch(dp::scatter(group, out ? &*out : nullptr, lists.ids, rank)); });
 }
 
 // `added` holds tuples of `add_request`'s arguments.
@@ -78,8 +92,10 @@ py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::han
   const dp::RankStep step = step_from(ids, drafts, added, removed);
   const auto rows = stride.is_none() ? std::nullopt : std::optional(int32_from(stride, "stride"));
   const int rank = int32_from(dst, "dst");
-  void* stream = runner == nullptr ? nullptr : current_stream(runner->config().device);
+  const Device device = runner == nullptr ? Device{} : runner->config().device;
+  void* stream = current_stream(device);
   const std::optional<dp::MergedBatch> batch = released(group, [&] {
+    const auto guard = select_device(device);
     std::unique_lock<std::recursive_mutex> held;
     if (runner != nullptr) held = runner->hold_stream(stream);
     return dp::gather_requests(group, runner, step, rows, rank);
@@ -94,11 +110,18 @@ py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::han
 }
 
 Output merge(const std::vector<Output>& parts) {
-  return dp::merge(parts, parts.empty() ? nullptr : current_stream(parts[0].backend->device()));
+  const Device device = parts.empty() ? Device{} : parts[0].backend->device();
+  const auto guard = select_device(device);
+  return for_torch(dp::merge(parts, current_stream(device)));
 }
 
 std::vector<Output> split(const Output& out, py::handle req_ids_per_rank) {
-  return dp::split(out, ReqIdsPerRank(req_ids_per_rank).ids, current_stream(out.backend->device()));
+  const Device device = out.backend->device();
+  const auto guard = select_device(device);
+  std::vector<Output> parts =
+      dp::split(out, ReqIdsPerRank(req_ids_per_rank).ids, current_stream(device));
+  for (Output& part : parts) part = for_torch(std::move(part));
+  return parts;
 }
 
 }  // namespace

@@ -73,6 +73,7 @@ py::object tolists(const Output& out) {
 }
 
 py::bytes save(const Output& out) {
+  const auto guard = select_device(out.backend->device());
   const Bytes bytes = to_bytes(out);
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }

@@ -256,12 +256,15 @@ PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py
 void bind_runner(py::module_& module) {
   const py::class_<BatchHandle> batch(module, "Batch");
   bind_calls<Runner>(module, "Runner").def(py::init([](const py::dict& options) {
-    return Runner(config_from(options));
+    RunnerConfig config = config_from(options);
+    const auto guard = select_device(config.device);
+    return Runner(std::move(config));
   }));
   bind_calls<dp::ShardedRunner>(module, "ShardedRunner")
       .def(py::init(
           [](const py::dict& options, std::shared_ptr<dp::Group> group, std::string_view layout) {
             RunnerConfig config = config_from(options);
+            const auto guard = select_device(config.device);
             const py::gil_scoped_release no_gil;
             return dp::ShardedRunner(std::move(config), std::move(group), dp::parse_layout(layout));
           }))

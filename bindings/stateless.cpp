@@ -36,8 +36,7 @@ Output sample_rows(const py::dict& runner_options, py::handle logits,
   const auto grammar = ints_from(grammar_bitmask, "grammar_bitmask", config.device, false);
   SampleOptions options{.prompt_token_ids = lists_from(prompts, "prompt_token_ids", true),
                         .output_token_ids = lists_from(outputs, "output_token_ids", false),
-                        .grammar_bitmask = grammar.view,
-                        .stream = current_stream(config.device)};
+                        .grammar_bitmask = grammar.view};
   if (!positions.is_none()) {
     const Name name{"positions", "a list of integers in [0, 2^32)"};
     for (const py::handle item : items_from(positions, name)) {
@@ -48,6 +47,8 @@ Output sample_rows(const py::dict& runner_options, py::handle logits,
   }
   if (!logprobs_width.is_none())
     options.logprobs_width = int32_from(logprobs_width, "logprobs_width");
+  config.stream = current_stream(config.device);
+  const auto guard = select_device(config.device);
   const py::gil_scoped_release no_gil;
   return sample(std::move(config), rows.view, params, options);
 }
@@ -57,7 +58,7 @@ Scores score_blocks(const py::dict& runner_options, const py::list& tensors,
                     const std::optional<Array<double>>& temperatures, py::handle top_n,
                     py::handle named_token_ids, const std::optional<Array<std::int32_t>>& kept_ids,
                     const std::optional<Array<std::int64_t>>& kept_offsets, bool raw_logits) {
-  const RunnerConfig config = config_from(runner_options);
+  RunnerConfig config = config_from(runner_options);
   std::vector<py::object> held;
   std::vector<Logits> blocks;
   for (const py::handle tensor : tensors) {
@@ -70,9 +71,10 @@ Scores score_blocks(const py::dict& runner_options, const py::list& tensors,
                              token_ids_from(named_token_ids, "named_token_ids"),
                              span_of(kept_ids),
                              span_of(kept_offsets),
-                             raw_logits,
-                             current_stream(config.device)};
+                             raw_logits};
   const auto tokens = span_of(token_ids);
+  config.stream = current_stream(config.device);
+  const auto guard = select_device(config.device);
   const py::gil_scoped_release no_gil;
   return score(config, blocks, tokens, options);
 }

@@ -161,6 +161,8 @@ void* current_stream(Device device) {
 
 std::shared_ptr<void> select_device(Device device) {
   if (device.kind == Device::Kind::cpu) return nullptr;
+  // The backend says why a GPU is not there.
+  if (device.index >= c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount()) return nullptr;
   return std::make_shared<c10::DeviceGuard>(to_torch(device));
 }
 

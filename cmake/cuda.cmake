@@ -9,7 +9,7 @@ foreach(setting SAMEDRAW_CUDA SAMEDRAW_CUDA_ARCHS)
   endif()
 endforeach()
 
-set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp gpu.cpp queue.cpp self_check.cpp staging.cpp)
+set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp gpu.cpp marks.cpp queue.cpp self_check.cpp staging.cpp)
 list(TRANSFORM SAMEDRAW_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/sampling/cuda/)
 
 # Sets `problem` to the reason why the backend cannot be built, if there is one.

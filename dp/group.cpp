@@ -86,12 +86,12 @@ class Overflow {
 
 // Every rank's frame for this one, read and checked.
 struct Frames {
+  std::vector<Header> headers;
   std::vector<Sizes> sizes;
   std::vector<Route> routes;
   std::uint64_t needs = 0;
 
-  Frames(const std::byte* frames, const GroupOptions& options, std::span<const Term> terms) {
-    std::vector<Header> headers;
+  Frames(const std::byte* frames, const GroupOptions& options) {
     for (int rank = 0; rank < options.host->size(); ++rank) {
       const std::string subject = "the header from rank " + std::to_string(rank);
       Reader reader({frames + rank * kFrameBytes, kFrameBytes}, subject);
@@ -105,13 +105,18 @@ struct Frames {
       routes.emplace_back(next, header_bytes, options.backend->on_host());
       needs |= next.needs;
     }
-    check_headers(headers, terms);
-    if (std::ssize(routes) != options.host->size()) refuse("this rank's own header is damaged");
+    if (headers[options.host->rank()].version != options.version)
+      refuse("this rank's own header is damaged");
     for (const Route& route : routes) {
       if ((route.needs() & ~needs) != 0) refuse("a header announces bytes that no rank will send");
     }
   }
 };
+
+std::string lost_touch(int rank, const std::exception& error) {
+  return concat("rank ", rank,
+                " lost touch with its group, which must be replaced: ", error.what());
+}
 
 }  // namespace
 
@@ -121,6 +126,7 @@ Group::Group(GroupOptions options)
   check_range("a group's size", size(), 1, 1 << 16);
   check_rank("the collective's rank", rank());
   if (!options_.backend) options_.backend = host_memory_;
+  trim_.emplace(*options_.backend);
   if (options_.version.empty()) options_.version = SAMEDRAW_VERSION;
   if (options_.backend->on_host()) return;
   if (!options_.device) refuse("a group on a GPU needs a collective for the GPU's memory");
@@ -147,8 +153,7 @@ Buffer Group::transfer(bool on_device, std::span<const ByteSpan> sends,
         ->all_to_all({sends, received.get(), received_bytes, stream_});
     return received;
   } catch (const std::exception& error) {
-    failure_ = concat("rank ", rank(),
-                      " lost touch with its group, which must be replaced: ", error.what());
+    failure_ = lost_touch(rank(), error);
     throw std::runtime_error(failure_);
   }
 }
@@ -168,6 +173,21 @@ Buffer Group::swap_frames(const Bytes& frames) {
 void Group::abandon(std::string_view error, Status status) {
   const Bytes header = write_header({options_.version, status, std::string(error)});
   swap_frames(write_frames(header, Round(size()).parcels_, true));
+}
+
+void Group::explain(const Disagreement& found, std::span<const Term> terms) {
+  const Term term = found.term < terms.size() ? terms[found.term] : Term{"a further term", ""};
+  if (!found.shortened()) disagree(term.name, found.first, found.rank, found.other);
+  const std::vector<Parcel> whole = exchange("the cause of a refusal", [&](Round& round) {
+    if (rank() != 0 && rank() != found.rank) return;
+    Writer writer;
+    writer.text(term.value);
+    round.send_to_all({std::move(writer).bytes()});
+  });
+  const auto value = [&](int from) {
+    return Reader(whole[from].host, "a term").text("its length");
+  };
+  disagree(term.name, value(0), found.rank, value(found.rank));
 }
 
 std::vector<Parcel> Group::exchange(std::string_view call,
@@ -197,7 +217,16 @@ std::vector<Parcel> Group::exchange(std::string_view call,
   }
   const Bytes written = write_header(header);
   const Buffer received = swap_frames(write_frames(written, round.parcels_, on_host));
-  const Frames frames(received.get(), options_, round.terms_);
+  const Frames frames = [&] {
+    try {
+      return Frames(received.get(), options_);
+    } catch (const std::invalid_argument& error) {
+      // The other ranks may have found nothing wrong, and gone on.
+      failure_ = lost_touch(rank(), error);
+      throw;
+    }
+  }();
+  if (const auto found = compare_headers(frames.headers)) explain(*found, round.terms_);
 
   const Overflow overflow(round.parcels_, written.size(), on_host);
   std::vector<std::size_t> host_bytes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "dp/collective.h"
@@ -46,13 +47,14 @@ struct GroupOptions {
   std::shared_ptr<Backend> backend = {};
   // Moves the backend's memory, if that is not the host's.
   std::shared_ptr<Collective> device = {};
-  // The most that one rank may send another in a round.
+  // The most that one rank may send another in a round. Every rank must have the same.
   std::size_t max_parcel_bytes = std::size_t{1} << 36;
   // Ranks with different ones refuse to work together. By default it is the library's.
   std::string version = {};
 };
 
-// One thread uses a group at a time. After a transport error it refuses every call.
+// One thread uses a group at a time. After a transport error or a damaged header, it refuses every
+// call.
 class Group {
  public:
   explicit Group(GroupOptions options);
@@ -63,6 +65,7 @@ class Group {
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
   // The cudaStream_t that later calls use.
   void set_stream(void* stream);
+  [[nodiscard]] void* stream() const { return stream_; }
 
   // Runs `prepare`, then returns the parcel that each rank sent to this one. If `prepare` throws on
   // any rank, or ranks differ in `call` or a term, every rank throws and names the cause.
@@ -83,9 +86,11 @@ class Group {
   Buffer transfer(bool on_device, std::span<const ByteSpan> sends,
                   std::span<const std::size_t> received_bytes);
   Buffer swap_frames(const Bytes& frames);
+  [[noreturn]] void explain(const Disagreement& found, std::span<const Term> terms);
 
   GroupOptions options_;
   std::shared_ptr<Backend> host_memory_;
+  std::optional<TrimAtEnd> trim_;
   void* stream_ = nullptr;
   Traffic traffic_;
   std::string failure_;

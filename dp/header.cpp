@@ -11,16 +11,17 @@ constexpr std::size_t kMaxTerms = 16;
 constexpr std::size_t kMaxTermBytes = 160;
 constexpr std::size_t kMaxErrorBytes = 2048;
 
-// The start of a long text, cut between UTF-8 characters, with a digest so that it stays distinct.
-std::string shortened(std::string_view text, std::size_t most) {
-  if (text.size() <= most) return std::string(text);
-  while (most > 0 && (static_cast<unsigned char>(text[most]) & 0xc0) == 0x80) --most;
-  return concat(text.substr(0, most), "... (digest ", digest(std::as_bytes(std::span(text))), ")");
+// The last place up to `at` that is between UTF-8 characters.
+std::size_t boundary(std::string_view text, std::size_t at) {
+  while (at > 0 && at < text.size() && (static_cast<unsigned char>(text[at]) & 0xc0) == 0x80) --at;
+  return at;
 }
 
-[[noreturn]] void disagree(std::string_view name, std::string_view first, std::size_t rank,
-                           std::string_view other) {
-  refuse("ranks disagree on ", name, ": rank 0 has ", first, ", but rank ", rank, " has ", other);
+// The start of a long text, with a digest so that it stays distinct.
+std::string shortened(std::string_view text, std::size_t most) {
+  if (text.size() <= most) return std::string(text);
+  return concat(text.substr(0, boundary(text, most)), "... (digest ",
+                digest(std::as_bytes(std::span(text))), ")");
 }
 
 void check_statuses(std::span<const Header> headers) {
@@ -71,22 +72,42 @@ Header read_header(Reader& reader, std::string_view version) {
   return header;
 }
 
-void check_headers(std::span<const Header> headers, std::span<const Term> terms) {
-  for (std::size_t rank = 1; rank < headers.size(); ++rank) {
+bool Disagreement::shortened() const {
+  return std::min(first.size(), other.size()) > kMaxTermBytes;
+}
+
+std::optional<Disagreement> compare_headers(std::span<const Header> headers) {
+  const auto ranks = static_cast<int>(headers.size());
+  std::size_t terms = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
     if (headers[rank].version != headers[0].version) {
       disagree("samedraw's version", headers[0].version, rank, headers[rank].version);
     }
+    terms = std::max(terms, headers[rank].terms.size());
   }
   check_statuses(headers);
-  for (std::size_t i = 0; i < terms.size(); ++i) {
-    const auto value = [&](std::size_t rank) -> std::string_view {
+  for (std::size_t i = 0; i < terms; ++i) {
+    const auto value = [&](int rank) -> std::string_view {
       const std::vector<std::string>& values = headers[rank].terms;
       return i < values.size() ? std::string_view(values[i]) : "nothing";
     };
-    for (std::size_t rank = 1; rank < headers.size(); ++rank) {
-      if (value(rank) != value(0)) disagree(terms[i].name, value(0), rank, value(rank));
+    for (int rank = 1; rank < ranks; ++rank) {
+      if (value(rank) != value(0)) return Disagreement{i, rank, value(0), value(rank)};
     }
   }
+  return {};
+}
+
+void disagree(std::string_view name, std::string_view first, int rank, std::string_view other) {
+  const std::size_t same =
+      std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin();
+  const std::size_t start =
+      same < kMaxTermBytes / 2 ? 0 : boundary(first, same - kMaxTermBytes / 3);
+  const auto part = [&](std::string_view value) {
+    return (start == 0 ? "" : "...") + shortened(value.substr(start), kMaxTermBytes);
+  };
+  refuse("ranks disagree on ", name, ": rank 0 has ", part(first), ", but rank ", rank, " has ",
+         part(other));
 }
 
 std::string digest(ByteSpan bytes) {

@@ -1,6 +1,7 @@
 // What a rank tells each other rank at the start of every round, in a frame of fixed size.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,8 +44,23 @@ Bytes write_header(const Header& header);
 // Stops after the version if it is not `version`, since the rest may then have another form.
 Header read_header(Reader& reader, std::string_view version);
 
-// Throws the same error on every rank unless all are ready and agree with rank 0.
-void check_headers(std::span<const Header> headers, std::span<const Term> terms);
+// The first term on which some rank differs from rank 0, as their headers give it.
+struct Disagreement {
+  std::size_t term;
+  int rank;
+  std::string_view first;
+  std::string_view other;
+
+  // Whether the headers may hide where the two differ.
+  [[nodiscard]] bool shortened() const;
+};
+
+// Gives the same on every rank. Throws unless all have one version and are ready.
+std::optional<Disagreement> compare_headers(std::span<const Header> headers);
+
+// Of long values, the error shows the part around the first difference.
+[[noreturn]] void disagree(std::string_view name, std::string_view first, int rank,
+                           std::string_view other);
 
 // Sixteen hex digits that stand for the bytes.
 std::string digest(ByteSpan bytes);

@@ -47,11 +47,8 @@ class Rehearsal {
   void add(const RankStep& step) {
     const RunnerConfig& config = runner_.config();
     for (const NewRequest& request : step.added) {
+      check_new(request.req_id, contains(request.req_id), size_++, config);
       try {
-        if (contains(request.req_id)) refuse("it was already added");
-        if (++size_ > config.max_num_reqs) {
-          refuse("the runner is full, with max_num_reqs = ", config.max_num_reqs);
-        }
         check_request(config, request.prompt_token_ids.size(), request.params,
                       request.output_token_ids);
       } catch (const std::invalid_argument& error) {
@@ -79,7 +76,7 @@ class Rehearsal {
   }
 
   void check_known(std::string_view id) const {
-    if (!contains(id)) refuse("unknown request '", id, "': it was never added, or was removed");
+    if (!contains(id)) refuse_unknown(id);
   }
 
   const Runner& runner_;

@@ -109,13 +109,16 @@ std::vector<Output> take_apart(const std::shared_ptr<Backend>& backend, const Ou
 Output merge(std::span<const Output> parts, void* stream) {
   if (parts.empty()) refuse("merge needs at least one output");
   const std::shared_ptr<Backend> backend = backend_beside(parts[0], stream);
+  const TrimAtEnd trim(*backend);
   for (const Output& part : parts) check_output(part, *backend);
   return join(backend, parts, "part");
 }
 
 std::vector<Output> split(const Output& output, const ReqIdsPerRank& req_ids_per_rank,
                           void* stream) {
-  return take_apart(backend_beside(output, stream), output, req_ids_per_rank);
+  const std::shared_ptr<Backend> backend = backend_beside(output, stream);
+  const TrimAtEnd trim(*backend);
+  return take_apart(backend, output, req_ids_per_rank);
 }
 
 std::vector<Output> unpack_all(const Group& group, std::span<const Parcel> parcels) {
@@ -165,7 +168,9 @@ Output scatter(Group& group, const Output* output, const ReqIdsPerRank& req_ids_
     const std::vector<Output> parts = take_apart(group.backend(), *output, req_ids_per_rank);
     for (int rank = 0; rank < group.size(); ++rank) round.send(rank, pack(parts[rank]));
   });
-  return unpack(parcels[src], group.backend(), output_from(src));
+  Output part = unpack(parcels[src], group.backend(), output_from(src));
+  part.ready = group.backend()->mark();
+  return part;
 }
 
 }  // namespace samedraw::dp

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "sampling/errors.h"
+#include "runner/config.h"
 
 namespace samedraw::dp {
 
@@ -55,9 +55,7 @@ class Owners {
 
   [[nodiscard]] Map::const_iterator find(std::string_view id) const {
     const auto found = owners_.find(id);
-    if (found == owners_.end()) {
-      refuse("unknown request '", id, "': it was never added, or was removed");
-    }
+    if (found == owners_.end()) refuse_unknown(id);
     return found;
   }
 

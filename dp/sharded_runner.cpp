@@ -1,5 +1,6 @@
 #include "dp/sharded_runner.h"
 
+#include <atomic>
 #include <numeric>
 
 #include "dp/params_wire.h"
@@ -28,8 +29,9 @@ void agree_on(Round& round, const RunnerConfig& config, Layout layout) {
   }
 }
 
-// This rank's runner, with rank 0's seed.
-Runner start(Group& group, RunnerConfig config, Layout layout) {
+// This rank's runner, with rank 0's seed. Rank 0 also gives it its `number`.
+Runner start(Group& group, RunnerConfig config, Layout layout, std::int64_t& number) {
+  static std::atomic<std::int64_t> made = 0;
   std::optional<Runner> runner;
   const std::vector<Parcel> parcels = group.exchange("ShardedRunner", [&](Round& round) {
     config.validate();
@@ -41,13 +43,17 @@ Runner start(Group& group, RunnerConfig config, Layout layout) {
     // A new request goes to the rank with the fewest, so none holds more than its share.
     config.max_num_reqs = (config.max_num_reqs + group.size() - 1) / group.size();
     config.allocate_output = {};
+    config.stream = group.stream();
     if (group.rank() != 0) return;
     Writer writer;
     writer.fixed(runner.emplace(config).config().seed.value_or(0));
+    writer.fixed(++made);
     round.send_to_all({std::move(writer).bytes()});
   });
   group.exchange("the end of ShardedRunner", [&](Round& /*round*/) {
-    config.seed = Reader(parcels[0].host, "the seed from rank 0").fixed<std::uint64_t>();
+    Reader reader(parcels[0].host, "the seed from rank 0");
+    config.seed = reader.fixed<std::uint64_t>();
+    number = reader.fixed<std::int64_t>();
     if (!runner) runner.emplace(config);
   });
   return std::move(runner).value();  // NOLINT(bugprone-unchecked-optional-access): set above
@@ -61,8 +67,21 @@ struct ShardedRunner::State {
         group(std::move(ranks)),
         layout(how),
         owners(group->size()),
-        runner(start(*group, config, layout)) {
+        runner(start(*group, config, layout, number)) {
     config.seed = runner.config().seed;
+  }
+
+  // The first round of a call, in which `check` must change no request for good.
+  void begin(std::string_view call, const std::function<void(Round&)>& check) const {
+    group->exchange(call, [&](Round& round) {
+      if (out_of_step) {
+        throw std::runtime_error(
+            "an earlier call failed when some ranks may have committed its tokens. Make a new "
+            "ShardedRunner, and add the requests with the output that you have");
+      }
+      round.agree("which ShardedRunner is called", "number " + std::to_string(number));
+      check(round);
+    });
   }
 
   // Agrees on a call about one request. Then its owner alone does `work`, and every rank gets
@@ -71,7 +90,7 @@ struct ShardedRunner::State {
                  const std::function<void(Round&)>& check, const std::function<void(Writer&)>& work,
                  const std::function<void()>& between = {}) const {
     int owner = 0;
-    group->exchange(call, [&](Round& round) {
+    begin(call, [&](Round& round) {
       owner = owners.of(req_id);
       round.agree("req_id", quoted(req_id));
       check(round);
@@ -112,18 +131,19 @@ struct ShardedRunner::State {
   Output step(std::string_view call, const std::function<const ShardedBatch&()>& batch,
               const RankLogits& logits, const RunOptions& options) {
     std::unique_ptr<ShardedStep> step;
-    group->exchange(call, [&](Round& round) {
+    begin(call, [&](Round& round) {
       step = std::make_unique<ShardedStep>(*group, round, runner, batch(), logits, options);
     });
+    out_of_step = options.commit;
     Output output = step->finish();
     const std::size_t bytes = output.manifest->bytes();
     Output* given = options.out;
-    const bool in_place = given != nullptr && given->manifest && given->manifest->bytes() == bytes;
-    if (in_place || config.allocate_output) {
-      Buffer memory = in_place ? given->buffer : config.allocate_output(bytes);
-      if (bytes > 0) output.backend->copy(memory.get(), output.buffer.get(), bytes);
-      output.buffer = std::move(memory);
+    if (given != nullptr && given->manifest && given->manifest->bytes() == bytes) {
+      output.move_to(given->buffer);
+    } else if (config.allocate_output) {
+      output.move_to(config.allocate_output(bytes));
     }
+    out_of_step = false;
     if (given != nullptr) *given = output;
     return output;
   }
@@ -132,7 +152,9 @@ struct ShardedRunner::State {
   std::shared_ptr<Group> group;
   Layout layout;
   Owners owners;
+  std::int64_t number = 0;
   Runner runner;
+  bool out_of_step = false;
 };
 
 ShardedRunner::ShardedRunner(RunnerConfig config, std::shared_ptr<Group> group, Layout layout) {
@@ -152,12 +174,8 @@ void ShardedRunner::add_request(std::string_view req_id,
   const int owner = state_->owners.next();
   bool added = false;
   try {
-    state_->group->exchange("add_request", [&](Round& round) {
-      if (contains(req_id)) refuse("request '", req_id, "' was already added");
-      if (size() == config().max_num_reqs) {
-        refuse("cannot add request '", req_id,
-               "': the runner is full, with max_num_reqs = ", config().max_num_reqs);
-      }
+    state_->begin("add_request", [&](Round& round) {
+      check_new(req_id, contains(req_id), size(), config());
       Writer written;
       write_params(written, params);
       round.agree("req_id", quoted(req_id));
@@ -178,7 +196,7 @@ void ShardedRunner::add_request(std::string_view req_id,
 
 void ShardedRunner::remove_request(std::string_view req_id) {
   bool own = false;
-  state_->group->exchange("remove_request", [&](Round& round) {
+  state_->begin("remove_request", [&](Round& round) {
     own = owner(req_id) == state_->group->rank();
     round.agree("req_id", quoted(req_id));
   });
@@ -199,7 +217,7 @@ Output ShardedRunner::step(const std::vector<ReqId>& req_ids, const RankLogits& 
 std::shared_ptr<const ShardedBatch> ShardedRunner::prepare(const std::vector<ReqId>& req_ids,
                                                            const PrepareOptions& options) {
   std::shared_ptr<const ShardedBatch> batch;
-  state_->group->exchange("prepare", [&](Round& round) {
+  state_->begin("prepare", [&](Round& round) {
     batch = std::make_shared<ShardedBatch>(*state_->group, layout(), state_->owners, state_->runner,
                                            req_ids, options);
     batch->agree(round);
@@ -219,14 +237,16 @@ Output ShardedRunner::run(const std::shared_ptr<const ShardedBatch>& batch,
 void ShardedRunner::append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
                            const std::int32_t* counts) {
   std::vector<ReqId> own = req_ids;
-  state_->group->exchange("append", [&](Round& round) {
+  state_->begin("append", [&](Round& round) {
     round.agree("req_ids", describe(req_ids));
     for (ReqId& id : own) {
       if (id && owner(*id) != state_->group->rank()) id.reset();
     }
     state_->runner.check_append(own, token_ids, counts);
   });
+  state_->out_of_step = true;
   state_->runner.append(own, token_ids, counts);
+  state_->out_of_step = false;
 }
 
 void ShardedRunner::truncate(std::string_view req_id, int output_len) {

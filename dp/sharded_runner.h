@@ -14,7 +14,8 @@ class ShardedBatch;
 // all of them throw before any request changes. The const calls involve no other rank.
 class ShardedRunner {
  public:
-  // The seed is rank 0's. `max_num_reqs` counts the requests of all ranks.
+  // The seed is rank 0's, and the stream the group's. `max_num_reqs` counts the requests of all
+  // ranks.
   ShardedRunner(RunnerConfig config, std::shared_ptr<Group> group, Layout layout);
   ShardedRunner(ShardedRunner&&) noexcept;
   ShardedRunner& operator=(ShardedRunner&&) noexcept;

@@ -197,6 +197,7 @@ Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
                  row(from->shape.rows));
   }
   backend->copy_all(copies.all());
+  output.ready = backend->mark();
   return output;
 }
 

@@ -28,14 +28,22 @@ struct RunnerConfig {
   ThreadPool threads = {};
   // Supplies the device memory of outputs. By default the backend does.
   std::function<Buffer(std::size_t bytes)> allocate_output = {};
+  // For a GPU: the cudaStream_t to work on, until `set_stream` names another.
+  void* stream = nullptr;
 
   void validate() const;
 };
+
+std::shared_ptr<Backend> backend_for(const RunnerConfig& config);
 
 // mix(mix(runner_seed) ^ fnv1a_64(req_id)), where mix is one step of SplitMix64.
 std::uint64_t seed_for_request(std::uint64_t runner_seed, std::string_view req_id);
 
 // Refuses an id outside [0, vocab_size).
 void check_token_ids(std::string_view name, std::span<const std::int32_t> ids, int vocab_size);
+
+[[noreturn]] void refuse_unknown(std::string_view req_id);
+// Refuses a request that is already among the `size` that a runner holds, or that is one too many.
+void check_new(std::string_view req_id, bool present, int size, const RunnerConfig& config);
 
 }  // namespace samedraw

@@ -6,14 +6,6 @@
 namespace samedraw {
 namespace {
 
-// A buffer that the host can read.
-Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes) {
-  if (backend.on_host()) return buffer;
-  Buffer copy = make_cpu_backend()->allocate(bytes);
-  backend.download(copy.get(), buffer.get(), bytes);
-  return copy;
-}
-
 ScoredTokens pairs(const std::int32_t* ids, const float* values, std::int64_t count) {
   ScoredTokens tokens(count);
   for (std::int64_t i = 0; i < count; ++i) tokens[i] = {ids[i], values[i]};
@@ -67,8 +59,8 @@ std::string describe(Fault fault, const RequestInfo& request) {
 
 }  // namespace
 
-std::vector<std::optional<TokenLogprobs>> Scores::tolists() const {
-  const Buffer host = on_host(*backend, buffer, shape.bytes());
+std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Mark& ready) const {
+  const Buffer host = on_host(*backend, buffer, shape.bytes(), ready);
   const Table table = shape.at(host.get());
   std::vector<std::optional<TokenLogprobs>> tokens(shape.rows);
   for (std::int64_t row = 0; row < shape.rows; ++row) {
@@ -79,7 +71,7 @@ std::vector<std::optional<TokenLogprobs>> Scores::tolists() const {
 }
 
 Lists Output::tolists() const {
-  const Buffer host = on_host(*backend, buffer, manifest->bytes());
+  const Buffer host = on_host(*backend, buffer, manifest->bytes(), ready);
   const Outcomes outcomes = manifest->outcomes_at(host.get());
   const Table table = manifest->table_at(host.get());
   const int vocab_size = manifest->vocab_size;
@@ -109,7 +101,7 @@ Lists Output::tolists() const {
       }
     }
     if (request.prompt_scores && count > 0 && outcomes.output_start[i] == 0) {
-      auto& prompt = lists.prompt_logprobs[request.id] = request.prompt_scores->tolists();
+      auto& prompt = lists.prompt_logprobs[request.id] = request.prompt_scores->tolists(ready);
       prompt.insert(prompt.begin(), request.prompt_length - prompt.size(), std::nullopt);
     }
   }

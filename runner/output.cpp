@@ -95,4 +95,10 @@ Outcomes Manifest::outcomes_at(std::byte* base) const {
   return lay_out(*this, cells);
 }
 
+void Output::move_to(Buffer memory) {
+  backend->copy(memory.get(), buffer.get(), manifest->bytes());
+  buffer = std::move(memory);
+  ready = backend->mark();
+}
+
 }  // namespace samedraw

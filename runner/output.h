@@ -36,8 +36,8 @@ struct Scores {
   TableShape shape;
 
   [[nodiscard]] Table table() const { return shape.at(buffer.get()); }
-  // Empty for a row that was not scored. Waits for the device.
-  [[nodiscard]] std::vector<std::optional<TokenLogprobs>> tolists() const;
+  // Empty for a row that was not scored. Waits for the device to reach `ready`.
+  [[nodiscard]] std::vector<std::optional<TokenLogprobs>> tolists(const Mark& ready = {}) const;
 };
 
 // What the host knows of a request. Outputs share it, so a change makes a new one.
@@ -77,11 +77,17 @@ struct Output {
   std::shared_ptr<Backend> backend;
   Buffer buffer;
   std::shared_ptr<const Manifest> manifest;
+  // Where the device has written all of it.
+  Mark ready = {};
+  // If a graph's replays write it: the columns of drafts that they can read from a tensor.
+  std::optional<std::int64_t> captured_drafts = {};
 
   [[nodiscard]] Outcomes outcomes() const { return manifest->outcomes_at(buffer.get()); }
   [[nodiscard]] Table table() const { return manifest->table_at(buffer.get()); }
-  // Waits for the device.
+  // Waits for the device to write this output, and not for later steps.
   [[nodiscard]] Lists tolists() const;
+  // Copies the results to `memory`, which then holds them. This uses the backend.
+  void move_to(Buffer memory);
 };
 
 }  // namespace samedraw

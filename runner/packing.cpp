@@ -121,24 +121,18 @@ void check_results(const Reader& reader, const Output& output) {
   }
 }
 
-Buffer downloaded(Backend& host, Backend& backend, const Buffer& buffer, std::size_t bytes) {
-  Buffer copy = host.allocate(bytes);
-  if (bytes > 0) backend.download(copy.get(), buffer.get(), bytes);
-  return copy;
-}
-
 Output downloaded(const std::shared_ptr<Backend>& host, const Output& output) {
   auto manifest = std::make_shared<Manifest>(*output.manifest);
   for (Manifest::Entry& entry : manifest->entries) {
     if (!entry.request || !entry.request->prompt_scores) continue;
     auto request = std::make_shared<RequestInfo>(*entry.request);
     auto scores = std::make_shared<Scores>(*request->prompt_scores);
-    scores->buffer = downloaded(*host, *scores->backend, scores->buffer, scores->shape.bytes());
+    scores->buffer = on_host(*scores->backend, scores->buffer, scores->shape.bytes(), output.ready);
     scores->backend = host;
     request->prompt_scores = std::move(scores);
     entry.request = std::move(request);
   }
-  return {host, downloaded(*host, *output.backend, output.buffer, manifest->bytes()), manifest};
+  return {host, on_host(*output.backend, output.buffer, manifest->bytes(), output.ready), manifest};
 }
 
 }  // namespace

@@ -21,11 +21,7 @@ RequestTable::RequestTable(const RunnerConfig& config, std::shared_ptr<Backend> 
 void RequestTable::add(std::string_view id, std::span<const std::int32_t> prompt,
                        const SamplingParams& params, std::span<const std::int32_t> output,
                        std::optional<std::uint32_t> position) {
-  if (contains(id)) refuse("request '", id, "' was already added");
-  if (free_slots_.empty()) {
-    refuse("cannot add request '", id,
-           "': the runner is full, with max_num_reqs = ", config_.max_num_reqs);
-  }
+  check_new(id, contains(id), size(), config_);
   static std::atomic<std::uint64_t> serials = 0;
   auto record = std::make_unique<Record>(
       Record{StoredRequest(config_, backend_, id, prompt, params, output, position), ++serials,
@@ -48,8 +44,7 @@ void RequestTable::remove(std::string_view id) {
 
 int RequestTable::slot_of(std::string_view id) const {
   const auto found = slot_by_id_.find(id);
-  if (found == slot_by_id_.end())
-    refuse("unknown request '", id, "': it was never added, or was removed");
+  if (found == slot_by_id_.end()) refuse_unknown(id);
   return found->second;
 }
 

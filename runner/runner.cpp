@@ -58,7 +58,7 @@ void check_appended(const std::vector<int>& slots, const IntMatrix& token_ids,
 struct Runner::State {
   explicit State(RunnerConfig given)
       : config(completed(std::move(given))),
-        backend(make_backend(config.device, config.threads)),
+        backend(backend_for(config)),
         requests(config, backend),
         stepper(config, backend, requests) {
     backend->reserve({config.vocab_size});
@@ -76,6 +76,7 @@ struct Runner::State {
 
   RunnerConfig config;
   std::shared_ptr<Backend> backend;
+  TrimAtEnd trim{*backend};
   RequestTable requests;
   Stepper stepper;
   Turn turn;

@@ -73,7 +73,6 @@ Output sample(RunnerConfig config, const Logits& logits,
   check_count("positions", options.positions.size(), rows, true, false);
   config.max_num_reqs = std::max(static_cast<int>(rows), 1);
   Runner runner(std::move(config));
-  runner.set_stream(options.stream);
   std::vector<std::string> ids(rows);
   for (std::int64_t row = 0; row < rows; ++row) {
     const SamplingParams& own = *params[params.size() == 1 ? 0 : row];
@@ -113,7 +112,7 @@ Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
   check_scoring(rows, token_ids, options, vocab_size);
   const std::vector<float> host_temperatures = temperatures_by_row(options.temperatures, rows);
 
-  Scores scores{make_backend(config.device, config.threads),
+  Scores scores{backend_for(config),
                 {},
                 vocab_size,
                 ask_for(options.top_n, options.named_token_ids, vocab_size),
@@ -123,7 +122,7 @@ Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
   scores.ask.entropy = true;
   scores.shape.add_rows(rows, scores.ask, vocab_size);
   Backend& backend = *scores.backend;
-  backend.set_stream(options.stream);
+  const TrimAtEnd trim(backend);
   scores.buffer = config.allocate_output ? config.allocate_output(scores.shape.bytes())
                                          : backend.allocate(scores.shape.bytes());
   const Buffer tokens = uploaded(backend, token_ids);

@@ -13,7 +13,6 @@ struct SampleOptions {
   std::vector<std::uint32_t> positions = {};
   IntMatrix grammar_bitmask = {};
   std::optional<int> logprobs_width = {};
-  void* stream = nullptr;
 };
 
 // One step of new requests named "0", "1" and so on. `params` has one element, or one per row. A
@@ -35,12 +34,11 @@ struct ScoreOptions {
   std::span<const std::int64_t> kept_offsets = {};
   // Reports logits in place of logprobs.
   bool raw_logits = false;
-  void* stream = nullptr;
 };
 
 // The logprob, rank and entropy of a given token in each row, with the bits that sampling reports.
-// The rows may come in several blocks. Of `config`, the vocabulary, device, threads and allocator
-// are used.
+// The rows may come in several blocks. Of `config`, the vocabulary, device, stream, threads and
+// allocator are used.
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options = {});
 

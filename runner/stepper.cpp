@@ -111,10 +111,17 @@ std::shared_ptr<const Batch> Stepper::prepare(const std::vector<ReqId>& req_ids,
     if (batch->processed_rows > 0)
       refuse("a step with logits processors cannot be replayed into out");
     fit_into(*manifest, *options.out->manifest);
+    if (const auto most = options.out->captured_drafts; most && batch->max_device_drafts > *most) {
+      refuse("the captured run reads ", *most,
+             " drafts a request from a tensor, but num_drafts has ", batch->max_device_drafts);
+    }
   }
   batch->manifest = std::move(manifest);
   stage(batch);
-  if (options.out != nullptr) options.out->manifest = batch->manifest;
+  if (options.out != nullptr) {
+    options.out->manifest = batch->manifest;
+    options.out->ready = nullptr;
+  }
   return batch;
 }
 
@@ -238,6 +245,12 @@ Output Stepper::run(const std::shared_ptr<const Batch>& batch, const Logits& log
     if (slot >= 0) requests_.record(slot)->request.share_prompt_scores();
   }
   if (job.num_entries > 0) backend_->run(job);
+  out.ready = backend_->mark();
+  if (capturing) {
+    out.captured_drafts = job.drafts.rows == job.num_entries ? job.drafts.columns : 0;
+  } else if (options.out != nullptr && options.out->buffer == out.buffer) {
+    out.captured_drafts = options.out->captured_drafts;
+  }
 
   if (options.commit && !capturing) {
     staged_.reset();

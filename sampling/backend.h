@@ -28,6 +28,9 @@ struct Device {
 // uses it is still queued, and it may outlive the backend.
 using Buffer = std::shared_ptr<std::byte>;
 
+// A point in a backend's work. Null stands for the end of all its work so far.
+using Mark = std::shared_ptr<void>;
+
 // Lets the CPU backend use the caller's threads.
 struct ThreadPool {
   // How many threads there are now.
@@ -64,8 +67,8 @@ struct Copy {
   std::size_t rows;
 };
 
-// Calls take effect in the order that they are made. Only `download` waits for the device. Making
-// a backend is cheap. One thread uses it at a time, but any may `download` or drop a buffer.
+// Calls take effect in the order that they are made. Only downloads wait for the device. Making a
+// backend is cheap. One thread uses it at a time, but any may download or drop a buffer.
 class Backend {
  public:
   Backend() = default;
@@ -85,6 +88,12 @@ class Backend {
   // `from` may be reused as soon as this returns.
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+  // The present end of the work, or null if that cannot be marked.
+  virtual Mark mark() noexcept { return {}; }
+  // Downloads memory that was final at `mark`, without waiting for later work.
+  virtual void download_as_of(const Mark& /*mark*/, void* to, const void* from, std::size_t bytes) {
+    download(to, from, bytes);
+  }
   // Copies `rows` rows of `bytes` each, which start `*_pitch` bytes apart.
   virtual void copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
                          std::size_t bytes, std::size_t rows) = 0;
@@ -97,17 +106,35 @@ class Backend {
   }
   virtual void fill(void* to, std::uint32_t word, std::size_t words) = 0;
 
-  // Grows the scratch memory if it must. It never shrinks, and captured launches stay valid.
+  // Grows the scratch memory if it must. Captured launches stay valid.
   virtual void reserve(const Needs& needs) = 0;
   [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
+  // Gives up the scratch memory, and all else that only further jobs would use.
+  virtual void trim() noexcept {}
 
   virtual void run(const StepJob& job) = 0;
   virtual void run(const ScoreJob& job) = 0;
   virtual void run(const UpdateJob& job) = 0;
 };
 
+// Results keep their backend long after its last job, and must not keep its working memory too.
+// Declare this ahead of the buffers that go with that memory.
+class TrimAtEnd {
+ public:
+  explicit TrimAtEnd(Backend& backend) : backend_(backend) {}
+  ~TrimAtEnd() { backend_.trim(); }
+  TrimAtEnd(const TrimAtEnd&) = delete;
+  TrimAtEnd& operator=(const TrimAtEnd&) = delete;
+
+ private:
+  Backend& backend_;
+};
+
 // An empty pool runs everything on the calling thread. Throws if the device is not there.
 std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads = {});
+
+// `buffer` itself if the host can read it, and otherwise a copy.
+Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes, const Mark& ready = {});
 
 // Has `make_backend` call `factory` instead, until it is set to null. This is how tests run the
 // CUDA backend without a GPU from Python, which finds the function by its name.

@@ -106,7 +106,7 @@ class Overlay {
   // Only an edit that reaches a tile's maximum can move it, so most edits cost no rescan.
   SAMEDRAW_TEAM void note(int id, float x) const {
     const auto tile = static_cast<unsigned>(id) / kTileSize;
-    if (x >= scratch_.tile_max[tile]) Team::store(scratch_.stale[tile], 1);
+    if (x >= scratch_.tile_max[tile]) Team::set_bits(scratch_.stale[tile], 1);
   }
 
   Team& team_;

@@ -17,8 +17,7 @@
 //                                   are; if they do not fit, any number above `room`
 //   draw(row, band, draw, best)     the largest of `best` and the `draw.score` of a band's tokens
 //   select(keys, n, ruler, need)    the `Cut` of a list of at most kListSize keys, left unchanged
-//   sort(keys, n)                   largest first; `keys` is `spare`, or `long_list`, which spoils
-//   `spare`
+//   sort(keys, n)                   largest first, of `spare`, or of `long_list`, spoiling `spare`
 //
 // A band that is passed to these is never empty, though it may hold no token.
 #pragma once

@@ -84,6 +84,21 @@ class CudaBackend final : public Backend {
     queue_->download(to, from, bytes);
   }
 
+  Mark mark() noexcept override {
+    try {
+      const DeviceScope scope(gpu_.index);
+      return queue_->capturing() ? nullptr : gpu_.marks.record(queue_->stream());
+    } catch (const std::exception&) {
+      return {};  // The work is queued already. A download reports what is wrong with the device.
+    }
+  }
+
+  void download_as_of(const Mark& mark, void* to, const void* from, std::size_t bytes) override {
+    if (!mark) return download(to, from, bytes);
+    const DeviceScope scope(gpu_.index);
+    gpu_.marks.download(mark, to, from, bytes);
+  }
+
   void copy_rows(void* to, std::size_t to_pitch, const void* from, std::size_t from_pitch,
                  std::size_t bytes, std::size_t rows) override {
     if (rows != 1) return copy_all(std::array{Copy{to, to_pitch, from, from_pitch, bytes, rows}});
@@ -130,6 +145,14 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return scratch_bytes_; }
+
+  void trim() noexcept override {
+    needs_ = {};
+    workspace_.reset();
+    scratch_.reset();
+    scratch_bytes_ = 0;
+    queue_->release_unused();
+  }
 
   void run(const StepJob& job) override { run_rows(job, job.slots.vocab_size); }
   void run(const ScoreJob& job) override { run_rows(job, job.vocab_size); }

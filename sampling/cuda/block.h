@@ -12,8 +12,8 @@ extern __shared__ uint4 block_memory[];  // NOLINT(modernize-avoid-c-arrays)
 
 namespace samedraw::cuda {
 
-// The pipeline's state is the same in every thread and must stay in registers. This is the largest
-// block whose threads can have all 255.
+// Every thread holds the pipeline's whole state, most of it in registers. This is the largest block
+// whose threads can have all 255.
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kLanes;
 

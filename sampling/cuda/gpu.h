@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "sampling/cuda/launch.h"
+#include "sampling/cuda/marks.h"
 #include "sampling/cuda/staging.h"
 
 namespace samedraw::cuda {
@@ -17,6 +18,7 @@ struct Gpu {
   // Freed memory stays in the pool, so requests come and go without a call into the system.
   cudaMemPool_t pool = nullptr;
   Staging staging;
+  Marks marks;
 
   std::mutex check_mutex;
   bool checked = false;  // against the CPU

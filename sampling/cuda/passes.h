@@ -78,14 +78,13 @@ SAMEDRAW_OUTLINE inline int collect_band(Row row, Band band, Key* keys, int room
   return static_cast<int>(found);
 }
 
-// Threads publish their best scores as they go. That only spares the others work, so the result
-// does not depend on when they see them.
+// A warp's lanes share their best score as they go, which only spares them work.
 SAMEDRAW_OUTLINE inline Key draw_in_band(Row row, Band band, Draw draw, Key best) {
-  std::uint32_t& published = team_memory().best_score;
-  __syncthreads();
-  if (thread_index() == 0) published = 0;
-  scan_band(row, band, [&](const BandOctet& octet) {
-    best = greater(best, Key{load_relaxed(published)} << 32);
+  const auto share_best = [&] {
+    const unsigned score = __reduce_max_sync(kAllLanes, static_cast<unsigned>(best >> 32));
+    best = greater(best, Key{score} << 32);
+  };
+  const auto visit = [&](const BandOctet& octet) {
     const std::uint64_t limit = draw.hash_limit(octet.tile_max, best);
     if (limit == 0) return;
     const auto highest_hash = static_cast<std::uint32_t>(limit - 1);
@@ -101,11 +100,10 @@ SAMEDRAW_OUTLINE inline Key draw_in_band(Row row, Band band, Draw draw, Key best
       SAMEDRAW_UNROLL
       for (int i = 1; i < kOctet; ++i) x = i == chosen ? octet.x[i] : x;
       const int id = octet.id + chosen;
-      const Key better = draw.challenge(best, clean(x), id, draw.noise.hash(id));
-      if (better > best) atomicMax(&published, static_cast<std::uint32_t>(better >> 32));
-      best = better;
+      best = draw.challenge(best, clean(x), id, draw.noise.hash(id));
     }
-  });
+  };
+  scan_band(row, band, visit, share_best);
   return reduce<Max>(best);
 }
 

@@ -40,27 +40,33 @@ std::shared_ptr<Queue> Queue::create(Gpu& gpu) { return {new Queue(gpu), retire}
 Queue::Queue(Gpu& gpu) : gpu_(gpu) {}
 
 Queue::~Queue() {
-  for (void* block : dropped_) cudaFreeAsync(block, latest_);
-  if (chunk_.data != nullptr) gpu_.staging.give_back(chunk_, latest_);
   if (handover_ != nullptr) cudaEventDestroy(handover_);
 }
 
-// A garbage collector can drop the last buffer while the queue's stream is being captured, when
-// freeing on that stream would spoil the graph. Such a queue is left for a later call.
+// A garbage collector can get here while the queue's stream is being captured, when freeing on that
+// stream would spoil the graph.
+bool Queue::release_unused() noexcept {
+  try {
+    const DeviceScope scope(gpu_.index);
+    const BesideCapture beside;
+    const std::lock_guard lock(mutex_);
+    if (started_ && is_capturing(latest_)) return false;
+    for (; !dropped_.empty(); dropped_.pop_back()) cudaFreeAsync(dropped_.back(), latest_);
+    if (chunk_.data != nullptr) gpu_.staging.give_back(std::exchange(chunk_, {}), latest_);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;  // CUDA has failed or shut down, and its memory has gone with it
+  }
+}
+
 void Queue::retire(Queue* queue) noexcept {
   Retired& retired = retired_queues();
   const std::lock_guard lock(retired.mutex);
   retired.waiting.push_back(queue);
   std::erase_if(retired.waiting, [](Queue* old) {
-    try {
-      const DeviceScope scope(old->gpu_.index);
-      const BesideCapture beside;
-      if (old->started_ && is_capturing(old->latest_)) return false;
-      delete old;
-      return true;
-    } catch (const std::runtime_error&) {
-      return false;  // CUDA has failed or shut down, and its memory has gone with it
-    }
+    if (!old->release_unused()) return false;
+    delete old;
+    return true;
   });
 }
 

@@ -27,6 +27,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Buffer allocate(std::size_t bytes);
   void upload(void* to, const void* from, std::size_t bytes);
   void download(void* to, const void* from, std::size_t bytes);
+  // Frees dropped buffers and returns the staging memory. False if that has to wait.
+  bool release_unused() noexcept;
 
  private:
   explicit Queue(Gpu& gpu);

@@ -85,9 +85,14 @@ struct BandOctet {
   }
 };
 
-// Calls visit(BandOctet) wherever the band may have tokens. Starts with a barrier.
-template <class Visit>
-SAMEDRAW_DEVICE void scan_band(const Row& row, const Band& band, Visit visit) {
+struct DoNothing {
+  SAMEDRAW_DEVICE void operator()() const {}
+};
+
+// Calls visit(BandOctet) wherever the band may have tokens. Starts with a barrier. Half a warp may
+// have nothing to visit, but all of it calls `in_step` first.
+template <class Visit, class InStep = DoNothing>
+SAMEDRAW_DEVICE void scan_band(const Row& row, const Band& band, Visit visit, InStep in_step = {}) {
   // Ids matter only to ties with the band's ends, and only in the octets that hold those ends'
   // ids. Anywhere else two comparisons of floats decide.
   const auto lo = static_cast<std::uint32_t>(band.lo >> 32);
@@ -96,6 +101,7 @@ SAMEDRAW_DEVICE void scan_band(const Row& row, const Band& band, Visit visit) {
   const std::uint32_t hi_octet = ~static_cast<std::uint32_t>(band.hi) / kOctet;
   const auto wanted = [&](int tile) { return row.tile_max[tile] >= from_ordinal(lo); };
   scan_tiles(row, wanted, [&](Octet x, int id) {
+    in_step();
     if (id >= row.size) return;
     const std::uint32_t octet = static_cast<std::uint32_t>(id) / kOctet;
     if (octet == lo_octet || octet == hi_octet) {

@@ -40,7 +40,6 @@ struct TeamMemory {
   std::uint64_t weight_above;
   std::uint32_t chosen_bin;
   std::uint32_t num_found;
-  std::uint32_t best_score;  // an ordinal
 };
 
 // The least that a block may ask for on any supported GPU.

@@ -3,6 +3,8 @@
 
 #include <numeric>
 
+#include "dp/outputs.h"
+#include "runner/stateless.h"
 #include "sampling/cuda/staging.h"
 #include "twins.h"
 
@@ -159,6 +161,90 @@ TEST_F(CudaBackend, AnOutputOutlivesItsRunnerWithItsWorkStillQueued) {
     return std::pair{twins.cpu.step({"a"}, logits.view()), twins.gpu.step({"a"}, logits.view())};
   }();
   expect_same_bits(cpu, gpu);
+}
+
+TEST_F(CudaBackend, ResultsThatAreKeptHoldNoMemoryButTheirOwn) {
+  const RunnerConfig config = Twins::configure(kVocab, kGpu);
+  const TestLogits logits(1, kVocab, 0);
+  const SamplingParams params = penalised();
+  const auto one = [&] { return sample(config, logits.view(), std::array{&params}); };
+  one();
+  cudaDeviceSynchronize();
+  const harness::Counters before = counters();
+  std::vector<Buffer> kept;
+  std::int64_t bytes = 0;
+  for (int round = 0; round < 40; ++round) {
+    for (const Output& out :
+         {one(), dp::merge(std::array{one()}), dp::split(one(), {{"0"}}).at(0)}) {
+      kept.push_back(out.buffer);
+      bytes += static_cast<std::int64_t>(out.manifest->bytes());
+    }
+    const Scores scores = score(config, std::array{logits.view()}, TokenIds{1});
+    kept.push_back(scores.buffer);
+    bytes += static_cast<std::int64_t>(scores.shape.bytes());
+    cudaDeviceSynchronize();
+  }
+  EXPECT_EQ(bytes, counters().live_bytes - before.live_bytes);
+  EXPECT_EQ(before.allocations, counters().allocations) << "of pinned memory";
+}
+
+// Whether the device has yet to do some of what is queued on `stream`.
+bool is_busy(cudaStream_t stream) {
+  cudaEvent_t event = nullptr;
+  cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  cudaEventRecord(event, stream);
+  const bool busy = cudaEventQuery(event) == cudaErrorNotReady;
+  cudaEventDestroy(event);
+  return busy;
+}
+
+TEST_F(CudaBackend, ListsWaitForTheirOwnStepAndNoLaterOne) {
+  Twins twins(kVocab);
+  twins.add("a", {.logprobs = 1, .prompt_logprobs = 1});
+  const TestLogits logits(1, kVocab, 0);
+  twins.both([&](Runner& runner) { runner.score_prompt("a", logits.view(), 0); });
+  const Output first = twins.gpu.step({"a"}, logits.view());
+  const Output part = dp::split(first, {{"a"}}).at(0);
+  const Output second = twins.gpu.step({"a"}, logits.view());
+  const Lists expected = twins.cpu.step({"a"}, logits.view()).tolists();
+  EXPECT_TRUE(expected == first.tolists());
+  EXPECT_TRUE(expected == part.tolists());
+  EXPECT_TRUE(is_busy(nullptr));
+  EXPECT_TRUE(twins.cpu.step({"a"}, logits.view()).tolists() == second.tolists());
+}
+
+TEST_F(CudaBackend, AStepOnItsOwnStreamDoesNotWaitForTheDefaultOne) {
+  RunnerConfig config = Twins::configure(kVocab, kGpu);
+  config.stream = new_stream();
+  const SamplingParams params = chat();
+  make_backend(kGpu);
+  harness::start({}, [] {});
+  EXPECT_EQ(1, sample(config, TestLogits(1, kVocab, 0).view(), std::array{&params})
+                   .tolists()
+                   .req_ids.size());
+  EXPECT_TRUE(is_busy(nullptr));
+}
+
+TEST_F(CudaBackend, AReplayMayNotReadDraftsFromATensorThatWasNotCaptured) {
+  Twins twins(kVocab);
+  twins.add("a", chat());
+  const TestLogits logits(2, kVocab, 0);
+  cudaStream_t stream = new_stream();
+  twins.gpu.set_stream(stream);
+  const auto batch = twins.gpu.prepare({"a"}, {.draft_token_ids = {{7}}});
+  Output out = twins.gpu.run(batch, logits.view(), {.commit = false});
+  cudaGraphDestroy(capture(stream, [&] { twins.gpu.run(batch, logits.view(), {.out = &out}); }));
+  EXPECT_THAT([&] { (twins.gpu.prepare({"a"}, {.num_drafts = {1}, .out = &out})); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("reads 0 drafts")));
+
+  const std::int32_t draft = 7;
+  const auto from_tensor = twins.gpu.prepare({"a"}, {.num_drafts = {1}});
+  const RunOptions options{.draft_token_ids = {&draft, 1, 1, 1}, .out = &out};
+  cudaGraph_t graph = capture(stream, [&] { twins.gpu.run(from_tensor, logits.view(), options); });
+  twins.gpu.prepare({"a"}, {.num_drafts = {1}, .out = &out});
+  cudaGraphLaunch(graph, stream);
+  expect_same_bits(twins.cpu.step({"a"}, logits.view(), {}, {.draft_token_ids = {{7}}}), out);
+  cudaGraphDestroy(graph);
 }
 
 TEST_F(CudaBackend, ScratchFollowsTheFeaturesInUseAndNotTheRows) {

@@ -53,6 +53,15 @@ def test_the_host_runs_steps_ahead_without_waiting():
         assert out.tolists() == cpu.step(order, logits).tolists()
 
 
+def test_lists_do_not_wait_for_later_work():
+    (cpu, gpu), logits, names = twins(), logits_for(4), list(REQUESTS)
+    out = gpu.step(names, logits.cuda())
+    reached = keep_stream_busy()
+    lists = out.tolists()
+    assert not reached.query()
+    assert lists == cpu.step(names, logits).tolists()
+
+
 def test_a_step_follows_torchs_current_stream_and_the_step_before_it():
     (cpu, gpu), logits, names = twins(), logits_for(4), list(REQUESTS)
     ready, late = logits.cuda(), torch.zeros_like(logits, device="cuda")

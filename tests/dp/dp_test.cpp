@@ -199,6 +199,40 @@ TEST(Group, ALongErrorReachesEveryRankAndTheGroupGoesOn) {
   EXPECT_THAT(on_ranks(2, work), Each(""));
 }
 
+TEST(Group, ATermThatOnlySomeRanksStateIsRefusedByAll) {
+  const auto work = [](const GroupPtr& group) {
+    group->exchange("a call", [&](dp::Round& round) {
+      if (group->rank() == 1) round.agree("the extra", 5);
+    });
+  };
+  EXPECT_THAT(on_ranks(3, work), Each(HasSubstr("rank 0 has nothing, but rank 1 has 5")));
+}
+
+TEST(Group, LongTermsAreShownWhereTheyDifferAndTheGroupGoesOn) {
+  const auto work = [](const GroupPtr& group) {
+    const std::string around(5000, '.');
+    const auto prepare = [&](dp::Round& round) {
+      round.agree("the text", around + (group->rank() == 2 ? "odd" : "usual") + around);
+    };
+    EXPECT_THAT([&] { group->exchange("a call", prepare); },
+                ThrowsMessage<std::invalid_argument>(
+                    ::testing::ContainsRegex("text: rank 0 has \\.+usual.*rank 2 has \\.+odd")));
+    dp::gather(*group, sample_requests({group->rank()}));
+  };
+  EXPECT_THAT(on_ranks(3, work), Each(""));
+}
+
+TEST(Group, AfterADamagedHeaderEveryCallFailsAtOnce) {
+  const auto zeros = [](const dp::Transfer& transfer) {
+    std::fill_n(transfer.received, dp::kFrameBytes, std::byte{});
+  };
+  dp::Group group({std::make_shared<dp::CallbackCollective>(0, 1, zeros)});
+  const auto call = [&] { dp::gather(group, sample_requests({})); };
+  EXPECT_THAT(call, refuses("the header from rank 0 is damaged"));
+  EXPECT_THAT(call, ThrowsMessage<std::runtime_error>(HasSubstr("must be replaced")));
+  EXPECT_EQ(group.traffic().collectives, 1);
+}
+
 TEST(Group, AParcelOverTheLimitIsRefusedByEveryRank) {
   const auto errors = on_ranks(
       2,

@@ -40,6 +40,7 @@ def bad_calls(rank, runner):
         return dp.ShardedRunner(VOCAB, layout="vocab").step([None], logits)
 
     x, out, tokens = logits_at(0), one_output(f"of {rank}"), torch.ones(3, 1, dtype=torch.int32)
+    twin = filled(dp.ShardedRunner(VOCAB, seed=1, layout="replicated"))
     new = [dp.NewRequest(f"new {rank}", [], PARAMS)]
     processed = [dp.NewRequest("p", [], SamplingParams(logits_processors=[print]))]
     return {
@@ -53,6 +54,10 @@ def bad_calls(rank, runner):
         "grammar_bitmask has shape": lambda: runner.step(IDS, x, pick(None, tokens[:, :0])),
         "disagree on req_ids: rank 0 has 3 entries ['a', 'b', 'c'], but rank 1 has": (
             lambda: runner.step(pick(IDS, IDS[::-1]), x)
+        ),
+        "disagree on which ShardedRunner": lambda: pick(runner, twin).step(IDS, x),
+        "'a', 'b'], but rank 1 has ...": lambda: runner.prepare(
+            [*[None] * 99, *pick(["a", "b"], ["b", "a"])]
         ),
         "disagree on the drafts": lambda: runner.step(IDS[:2], x, draft_token_ids={"a": [rank]}),
         "disagree on commit": lambda: runner.step(IDS, x, commit=rank != 1),
@@ -113,6 +118,27 @@ def test_a_bad_call_on_one_rank_raises_on_all_names_the_cause_and_changes_nothin
     for errors, lists in on_ranks(3, make_bad_calls):
         assert {cause: text for cause, text in errors.items() if cause not in text} == {}
         assert lists == expected
+
+
+def interrupt_a_step(rank):
+    def interrupt(_prompt, _output, _row):
+        raise KeyboardInterrupt
+
+    runner = filled(dp.ShardedRunner(VOCAB, layout="replicated"), ["a"])
+    runner.add_request("b", [1], SamplingParams(logits_processors=[interrupt]))
+    first = KeyboardInterrupt if rank == 1 else RuntimeError
+    with pytest.raises(first):
+        runner.step(["a", "b"], logits_at(0, 2), commit=False)
+    unchanged = runner.output_token_ids("a")
+    with pytest.raises(first):
+        runner.step(["a", "b"], logits_at(0, 2))
+    with pytest.raises(RuntimeError, match="Make a new ShardedRunner"):
+        runner.step(["a"], logits_at(0, 1))
+    return unchanged, filled(dp.ShardedRunner(VOCAB), ["a"]).output_token_ids("a")
+
+
+def test_a_step_that_only_some_ranks_committed_ends_the_runner_but_not_the_group():
+    assert on_ranks(2, interrupt_a_step) == [([], [])] * 2
 
 
 def play(runner, steps, outputs, rank=0, size=1):

@@ -103,6 +103,18 @@ def test_dst_counts_within_its_group_and_alone_gets_the_result():
     assert on_ranks(3, gather_in_a_subgroup) == [None, None, [[1], [2]]]
 
 
+def gather_in_a_group_with_no_cpu_backend(rank):
+    group = dist.new_group(backend="cuda:gloo")
+    dist.new_group([0])  # The ranks are now in different numbers of groups.
+    runner = Runner(4)
+    runner.add_request(str(rank), [], SamplingParams())
+    return dp.gather(runner.step([str(rank)], torch.zeros(1, 4)), group).req_ids
+
+
+def test_a_group_for_gpus_alone_gets_a_twin_on_the_cpu():
+    assert on_ranks(2, gather_in_a_group_with_no_cpu_backend) == [["0", "1"]] * 2
+
+
 def count_collectives(rank):
     counts = []
     for rows in (0, 2, 128):

@@ -80,3 +80,12 @@ def test_a_difference_is_traced_through_lists_and_dicts():
         first_difference({"a": [1]}, {"a": [1, 2]}, "x") == "x['a'] has 1 items, but should have 2"
     )
     assert first_difference({}, {"a": "b"}, "x") == "x['a'] is None, but should be 'b'"
+
+
+def differences_if_rank_1_lacks_its_device(rank, script):
+    return differences(rank, script, "cpu" if rank == 0 else "cuda:99")
+
+
+def test_a_device_that_one_rank_lacks_is_named_on_every_rank(script):
+    for found in on_ranks(2, differences_if_rank_1_lacks_its_device, script):
+        assert all("rank 1: device 'cuda:99' is not available" in text for text in found.values())

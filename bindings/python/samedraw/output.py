@@ -116,7 +116,7 @@ class Output:
         return KeptSets(ids[sources] * (places < offsets[-1]), offsets, sizes > room)
 
     def tolists(self) -> Lists:
-        """Copy the results to the host, as plain data."""
+        """Copy the results to the host, as plain data. It does not wait for later steps."""
         return self._native.tolists()
 
     def _flat(self, name: str, offsets: list[int]) -> FlatLogprobs | None:

@@ -66,13 +66,6 @@ template <class T>
 concept AtomicWord =
     std::is_same_v<T, int> || std::is_same_v<T, unsigned> || std::is_same_v<T, unsigned long long>;
 
-template <class T, class Combine>
-T atomic_update(T* address, Combine combine) {
-  T old = __atomic_load_n(address, __ATOMIC_RELAXED);
-  __atomic_store_n(address, combine(old), __ATOMIC_RELAXED);  // fibers never preempt each other
-  return old;
-}
-
 }  // namespace harness
 
 #define HARNESS_SITE harness::Site site = harness::Site::here()
@@ -148,16 +141,10 @@ T atomicExch(T* address, std::type_identity_t<T> value) {
   return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
 }
 template <harness::AtomicWord T>
-T atomicMin(T* address, std::type_identity_t<T> value) {
-  return harness::atomic_update(address, [=](T old) { return value < old ? value : old; });
-}
-template <harness::AtomicWord T>
 T atomicMax(T* address, std::type_identity_t<T> value) {
-  return harness::atomic_update(address, [=](T old) { return value > old ? value : old; });
-}
-template <harness::AtomicWord T>
-T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
-  __atomic_compare_exchange_n(address, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-  return expected;
+  const T old = __atomic_load_n(address, __ATOMIC_RELAXED);
+  // Fibers never preempt each other.
+  __atomic_store_n(address, value > old ? value : old, __ATOMIC_RELAXED);
+  return old;
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

@@ -105,10 +105,17 @@ def _on_cpu(group: dist.ProcessGroup) -> dist.ProcessGroup:
     if _CPU in group._device_types:
         return group
     if group not in _gloo_twins:
-        _gloo_twins[group] = dist.new_group(
-            dist.get_process_group_ranks(group),
-            timeout=group._get_backend(group._device_types[0]).options._timeout,
-            backend="gloo",
-            use_local_synchronization=True,
-        )
+        _gloo_twins[group] = _gloo_twin(group)
     return _gloo_twins[group]
+
+
+def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Meets in the group's own store. `new_group` would hang unless every process called it, or
+    all of this group's had made equally many groups before."""
+    store = dist.PrefixStore("samedraw", group.get_group_store())
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    twin = dist.ProcessGroup(store, group.rank(), group.size())
+    gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    twin._register_backend(_CPU, twin.BackendType.GLOO, gloo)
+    twin._set_default_backend(twin.BackendType.GLOO)
+    return twin

@@ -63,7 +63,8 @@ class _Homes:
 
     def __init__(self, group: Group, *args: Any, **options: Any) -> None:
         self.group = group
-        self.runner = Runner(*args, **options)
+        with group.together():  # As in all that one rank does alone, or the others would wait.
+            self.runner = Runner(*args, **options)
         self.device = self.runner.device
         self.homes: dict[str, int] = {}
         self._arrivals = 0
@@ -79,6 +80,12 @@ class _Homes:
         own = [i for i in req_ids if (self.homes[i] if i else last) == rank]
         return own, {i: tokens for i, tokens in (drafts or {}).items() if i in own}
 
+    def _step(
+        self, ids: ReqIds, drafts: Drafts, logits: Tensor, bitmask: Tensor | None, rows: list[int]
+    ) -> Output:
+        with self.group.together():
+            return self.runner.step(ids, logits[rows], _take(bitmask, rows), draft_token_ids=drafts)
+
     def _whole(self, part: Output, req_ids: ReqIds) -> Output:
         return split(gather(part, self.group), [req_ids])[0]
 
@@ -90,7 +97,8 @@ class Gathered(_Homes):
         self, req_id: str, prompt: TokenIds, params: SamplingParams, output: TokenIds | None
     ) -> None:
         if self._settle(req_id):
-            self.runner.add_request(req_id, prompt, params, output)
+            with self.group.together():
+                self.runner.add_request(req_id, prompt, params, output)
 
     def remove_request(self, req_id: str) -> None:
         if self.homes.pop(req_id) == self.group.rank:
@@ -98,7 +106,8 @@ class Gathered(_Homes):
 
     def score_prompt(self, req_id: str, logits: Tensor, start: int) -> None:
         if req_id in self.runner:
-            self.runner.score_prompt(req_id, logits, start)
+            with self.group.together():
+                self.runner.score_prompt(req_id, logits, start)
 
     def step(
         self,
@@ -110,8 +119,7 @@ class Gathered(_Homes):
     ) -> Output:
         own, drafts = self._own(req_ids, draft_token_ids)
         rows = _rows_of(req_ids, draft_token_ids, own)
-        part = self.runner.step(own, logits[rows], _take(bitmask, rows), draft_token_ids=drafts)
-        return self._whole(part, req_ids)
+        return self._whole(self._step(own, drafts, logits, bitmask, rows), req_ids)
 
 
 class Merged(_Homes):
@@ -136,7 +144,8 @@ class Merged(_Homes):
 
     def score_prompt(self, req_id: str, logits: Tensor, start: int) -> None:
         if self._send([], None, None):
-            self.runner.score_prompt(req_id, logits, start)
+            with self.group.together():
+                self.runner.score_prompt(req_id, logits, start)
 
     def step(
         self,
@@ -149,10 +158,8 @@ class Merged(_Homes):
         out = per_rank = None
         if batch := self._send(*self._own(req_ids, draft_token_ids), stride=len(logits)):
             rows = _rows_of(req_ids, draft_token_ids, batch.req_ids)
-            per_rank, drafts = batch.req_ids_per_rank, batch.draft_token_ids
-            out = self.runner.step(
-                batch.req_ids, logits[rows], _take(bitmask, rows), draft_token_ids=drafts
-            )
+            out = self._step(batch.req_ids, batch.draft_token_ids, logits, bitmask, rows)
+            per_rank = batch.req_ids_per_rank
         return self._whole(scatter(out, per_rank, self.group, device=self.device), req_ids)
 
     def _send(self, own: ReqIds, drafts: Drafts, stride: int | None) -> MergedBatch | None:

@@ -1,0 +1,27 @@
+// Points in the work of a device's streams, and reads that wait for one such point only.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <mutex>
+#include <vector>
+
+#include "sampling/backend.h"
+
+namespace samedraw::cuda {
+
+// Lasts as long as the process. Calls are for the current device, and for any thread.
+class Marks {
+ public:
+  // The present end of `stream`, which is not being captured.
+  Mark record(cudaStream_t stream);
+  void download(const Mark& mark, void* to, const void* from, std::size_t bytes);
+
+ private:
+  std::mutex mutex_;
+  // Dropping a mark calls nothing, since it may happen on any thread or during a capture.
+  std::vector<cudaEvent_t> unused_;
+  cudaStream_t reader_ = nullptr;  // holds nothing but copies that can start at once
+};
+
+}  // namespace samedraw::cuda
