@@ -87,5 +87,7 @@ def differences_if_rank_1_lacks_its_device(rank, script):
 
 
 def test_a_device_that_one_rank_lacks_is_named_on_every_rank(script):
-    for found in on_ranks(2, differences_if_rank_1_lacks_its_device, script):
-        assert all("rank 1: device 'cuda:99' is not available" in text for text in found.values())
+    cause = "device 'cuda:99' is not available"
+    seen = on_ranks(2, differences_if_rank_1_lacks_its_device, script)
+    for found, expected in zip(seen, (f"rank 1: {cause}", cause), strict=True):
+        assert {layout: text for layout, text in found.items() if expected not in text} == {}
