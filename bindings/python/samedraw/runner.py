@@ -236,7 +236,7 @@ def runner_options(vocab_size: int, **given: Any) -> dict[str, Any]:
     """Return `Runner`'s arguments as the extension takes them, with the defaults filled in."""
     for name in given.keys() - _DEFAULTS.keys():
         raise TypeError(f"unknown argument {name!r}; a Runner takes {', '.join(_DEFAULTS)}")
-    options = _DEFAULTS | given | {"vocab_size": vocab_size}
+    options: dict[str, Any] = _DEFAULTS | given | {"vocab_size": vocab_size}
     options["device"] = device_name(options["device"])
     if isinstance(options["eos_token_ids"], Integral):
         options["eos_token_ids"] = [options["eos_token_ids"]]

@@ -129,7 +129,8 @@ def _is_sharded(model: Any) -> bool:
 
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
-    return bool(is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model))
+    zero3 = is_deepspeed_zero3_enabled()  # type: ignore[no-untyped-call]
+    return bool(zero3 or is_fsdp_managed_module(model))
 
 
 def _is_from_config(processor: Any, config: Any) -> bool:

@@ -112,7 +112,7 @@ def _on_cpu(group: dist.ProcessGroup) -> dist.ProcessGroup:
 def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """Meets in the group's own store. `new_group` would hang unless every process called it, or
     all of this group's had made equally many groups before."""
-    store = dist.PrefixStore("samedraw", group.get_group_store())
+    store = dist.PrefixStore("samedraw", group.get_group_store())  # type: ignore[attr-defined]
     timeout = group._get_backend(group._device_types[0]).options._timeout
     twin = dist.ProcessGroup(store, group.rank(), group.size())
     gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
