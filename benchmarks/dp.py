@@ -6,7 +6,6 @@ python benchmarks/dp.py [--ranks 2] [--rows 256] [--repeats 200]
 import argparse
 import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -116,7 +115,7 @@ def main():
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=200)
     args = parser.parse_args()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(on_rank, (args, Path(folder, "store").as_uri()), args.ranks)
 

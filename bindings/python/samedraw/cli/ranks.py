@@ -7,7 +7,6 @@ import dataclasses
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -37,7 +36,7 @@ def local_ranks(job: Job, vocabulary: Vocabulary, num_ranks: int) -> Iterator[En
         job.model.device != "cuda" or torch.cuda.device_count() < num_ranks
     ):
         raise ValueError(f"--dp {num_ranks} needs --device cuda and a GPU for each rank")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         group = {"init_method": f"file://{folder}/store", "world_size": num_ranks}

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import multiprocessing
 import os
-import sys
 import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
@@ -158,7 +157,7 @@ def _check_on_local_ranks(args: argparse.Namespace) -> list[Result]:
 def _local_rank(
     rank: int, size: int, folder: Path, args: argparse.Namespace, script: Script
 ) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(max(torch.get_num_threads() // size, 1))
