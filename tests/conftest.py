@@ -1,3 +1,8 @@
+import os
+
+# Before torch loads. Threads that spin while they wait make a model crawl on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 

@@ -52,7 +52,7 @@ def local_ranks(job: Job, vocabulary: Vocabulary, num_ranks: int) -> Iterator[En
             pipes.append(pipe)
         model = _load(job, 0)
         _start_children(pipes, job)
-        with _process_group(job.model.device, rank=0, **group):
+        with process_group(job.model.device, rank=0, **group):
             try:
                 yield Engine(job, vocabulary, model)
             except RuntimeError as error:  # A collective only knows that a peer has gone.
@@ -67,7 +67,7 @@ def torchrun_rank(make_job: Callable[[], Job], device: str) -> Iterator[Engine |
 
     Only rank 0 reads the input and chooses seeds, so the other hosts need no copy of the files.
     """
-    with _process_group(device):
+    with process_group(device):
         shared: list[Job | None] = [None]
         try:
             if dist.get_rank() == 0:
@@ -79,13 +79,27 @@ def torchrun_rank(make_job: Callable[[], Job], device: str) -> Iterator[Engine |
 
 
 @contextlib.contextmanager
-def _process_group(device: str, **options: Any) -> Iterator[None]:
+def process_group(device: str, **options: Any) -> Iterator[None]:
+    """Join the default process group, with a backend for `device` and one for the CPU."""
     backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
-    dist.init_process_group(backend, **options)
+    with _muted_stdout():  # torch 2.10's Gloo reports its connections there, ahead of any JSON.
+        dist.init_process_group(backend, **options)
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _muted_stdout() -> Iterator[None]:
+    saved = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _load(job: Job, local_rank: int) -> Model:
@@ -126,7 +140,7 @@ def _child(rank: int, group: dict[str, Any], pipe: Connection) -> None:
             job = pipe.recv()
             vocabulary, model = Vocabulary(job.model.name), _load(job, rank)
             pipe.send(None)
-            cleanup.enter_context(_process_group(job.model.device, rank=rank, **group))
+            cleanup.enter_context(process_group(job.model.device, rank=rank, **group))
             for _ in Engine(job, vocabulary, model).steps():
                 pass
         except Exception as error:  # Sent before the group closes, so rank 0 finds the cause.

@@ -18,7 +18,7 @@ from rich.table import Table
 
 import samedraw
 from samedraw.cli.flags import positive_int
-from samedraw.cli.ranks import under_torchrun
+from samedraw.cli.ranks import process_group, under_torchrun
 from samedraw.dp.group import Group
 from samedraw.dp.parity.drivers import DRIVERS
 from samedraw.dp.parity.script import LEAST_VOCAB_SIZE, Script, write_script
@@ -108,8 +108,7 @@ def _from_all(value: Any) -> list[Any]:
 def _check_all(args: argparse.Namespace, own_script: Script | None, **group: Any) -> list[Result]:
     """Run on every rank, of which the first brings the script."""
     timeout = timedelta(seconds=args.timeout)
-    dist.init_process_group("gloo", timeout=timeout, **group)
-    try:
+    with process_group("cpu", timeout=timeout, **group):
         script = _from_all(own_script)[0]
         have_gpus = all(_from_all(_gpus() > 0))
         tokens = sum(len(ids) for lists in script.expected for ids in lists.sampled_token_ids)
@@ -127,8 +126,6 @@ def _check_all(args: argparse.Namespace, own_script: Script | None, **group: Any
                     Result(layout, device, transport, ranks.size, len(script.steps), tokens, first)
                 )
         return results
-    finally:
-        dist.destroy_process_group()
 
 
 def _on_gpus(have_gpus: bool, timeout: timedelta) -> tuple[str, Group]:
