@@ -25,7 +25,7 @@ class FastTeam : public BlockTeam {
 
   // Sums even when the block has the row to itself, since `cut_by_mass` needs the total.
   SAMEDRAW_DEVICE static void share_total(const Row& row, float temperature, bool entropy) {
-    if (temperature != 0) own_total(row, temperature, entropy);
+    own_total(row, temperature, entropy);
   }
 
   // Gives up on a row with +inf, and reports it as empty so that the pipeline stops.
@@ -68,7 +68,13 @@ class FastTeam : public BlockTeam {
 
   template <class N>
   SAMEDRAW_DEVICE static Key draw_listed(int size, const Band& band, const DrawWith<N>& draw) {
-    return uniform_in_warp(draw_from_list(size, band.lo, draw, Draw::initial_best()));
+    const Key best = uniform_in_warp(draw_from_list(size, band.lo, draw, Draw::initial_best()));
+    const TeamMemory& memory = team_memory();
+    if (const int sure = memory.sure_keys; sure < size) {
+      const auto won = [&](int i) { return id_of(memory.list[sure + i]) == id_of(best) ? 1 : 0; };
+      if (max(size - sure, 0, won) != 0) give_up();
+    }
+    return best;
   }
 
   // The cut after a band's first `count` tokens. `listed` of them are in the list already, or -1.
@@ -83,28 +89,34 @@ class FastTeam : public BlockTeam {
     return listed < count ? ListedCut{band.lo, listed} : after(count);
   }
 
-  // The cut after `share` of a band's mass. Unless its total is known, all of the band is listed.
+  // The cut after `share` of a band's mass. If a filter has narrowed the band, all of it is listed.
+  // With an estimated total this may keep a few tokens too many, which `draw_listed` allows for.
   SAMEDRAW_DEVICE static ListedCut cut_by_mass(const Row& row, const Band& band, const Scale& scale,
                                                int listed, double share) {
-    const SharedTotal* known = band.lo == Band::everything().lo ? find_total(row, scale) : nullptr;
-    const Mass total = known != nullptr && listed < 0 ? known->sums[0] : 0;
+    MassBounds total{0, 0};
+    if (listed < 0 && band.lo == Band::everything().lo) total = bound_total(row, scale);
+    if (total.most == MassBounds{}.most) {
+      give_up();
+      return {band.lo, 0};
+    }
     // Guesses that the last token kept weighs at least 1/128 of the mass that is dropped, and lists
     // the tokens above that. Each miss lowers the guess.
     constexpr float kFirstPart = 1.0F / 128;
     constexpr float kNextPart = 1.0F / 16;
     float least =
-        static_cast<float>(1 - share) * static_cast<float>(total) * (kFirstPart / kTopMass);
+        static_cast<float>(1 - share) * static_cast<float>(total.most) * (kFirstPart / kTopMass);
     SAMEDRAW_NO_UNROLL
     for (int size = listed;; least *= kNextPart) {
       if (listed < 0) {
-        const float lowest = total != 0 ? scale.logit_near(least) : value_of(band.lo);
+        const float lowest = total.most != 0 ? scale.logit_near(least) : value_of(band.lo);
         size = list_from(row, lowest, kListSize);
         if (!fits(size)) return {band.lo, 0};
         sort_listed(scale.top, size, size);
       }
-      // Once every token with a mass is listed, this finds the cut.
+      // Once every token with a mass is listed, this finds the cut, unless the total is estimated.
       if (const int count = count_to_mass(scale, size, band.lo, share, total)) return after(count);
-      if (size == 0) return {band.lo, 0};  // an earlier filter gave up
+      if (least < 1 / kTopMass / 4) give_up();
+      if (gave_up()) return {band.lo, 0};
     }
   }
 

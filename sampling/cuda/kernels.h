@@ -19,23 +19,10 @@ SAMEDRAW_DEVICE int entry_of_row(const StepJob& job, int row) {
   return reinterpret_cast<const std::int32_t*>(job.entries + job.num_entries)[row];
 }
 
-template <DType kType, bool kRegular>
-SAMEDRAW_DEVICE void summarize_for_request(const StepJob& job, int row, const RowSummary& summary,
-                                           Strip<kType, kRegular>& strip) {
-  const std::uint32_t* allowed = nullptr;
-  if (job.entries != nullptr) {
-    const Entry& entry = job.entries[entry_of_row(job, row)];
-    const Plan plan = entry.plan;
-    const Slot* slot = job.slots.slots + greater(entry.slot, 0);
-    if (plan.masked) allowed = slot->allowed;
-    if (plan.wide_draw) {
-      const auto drafts = static_cast<std::uint32_t>(row - entry.place.row);
-      strip.write_noise(
-          Noise(slot->seed, position_of(*slot, job.slots.states[entry.slot]) + drafts), summary);
-    }
-  }
-  strip.write_maxima(reinterpret_cast<const std::uint32_t*>(job.grammar.row(row)), allowed,
-                     summary);
+// Whether a step launches `total_kernel`. A graph cannot know what its requests will ask for, but
+// its output has room for logprobs only if some may.
+SAMEDRAW_INLINE bool sums_raw_rows(const StepJob& job) {
+  return job.table.ids != nullptr && job.mode != StepMode::edit;
 }
 
 // A warp for each strip of each row, so that even one row is spread over the GPU. A job with no
@@ -50,12 +37,22 @@ static __global__ void __launch_bounds__(kSummaryThreads)
   const int vocab_size = job.slots.vocab_size;
   const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
   if (index >= strips_for(vocab_size)) return;
+  const Slices<std::byte> summaries = workspace->summaries;  // in flight with the loads below
   const int row = first_row + static_cast<int>(blockIdx.y);
   Strip<kType, kRegular> strip(Logits{job.logits.data, kType, 0, job.logits.stride}.row(row),
                                vocab_size, index);
-  const RowSummary summary(workspace->summaries[blockIdx.y], vocab_size);
-  summarize_for_request(job, row, summary, strip);
-  if (index == 0 && lane_index() == 0) summary.partial_results() = {};
+  const Entry entry = job.entries != nullptr ? job.entries[entry_of_row(job, row)] : Entry{};
+  const RowSummary summary(summaries[blockIdx.y], vocab_size);
+  const Slot* slot = job.slots.slots + greater(entry.slot, 0);
+  const std::uint32_t* allowed = entry.plan.masked ? slot->allowed : nullptr;
+  if (entry.plan.wide_draw) {
+    const auto drafts = static_cast<std::uint32_t>(row - entry.place.row);
+    strip.write_noise(Noise(slot->seed, position_of(*slot, job.slots.states[entry.slot]) + drafts),
+                      summary);
+  }
+  strip.write_maxima(reinterpret_cast<const std::uint32_t*>(job.grammar.row(row)), allowed,
+                     entry.plan, summary);
+  if (index == 0 && lane_index() < kSharedTotals) summary.partial_results().clear(lane_index());
 }
 
 // Writes the tiles' noise for the rows that have `Plan::wide_marked_draw`, with a warp for each
@@ -89,6 +86,26 @@ static __global__ void __launch_bounds__(kThreads)
   if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_launch();
 }
 
+// Sums the mass of the rows that have `Plan::raw_total`, with a warp for each strip. It follows the
+// two kernels above, and starts its loads before they end.
+template <DType kType, bool kRegular>
+static __global__ void __launch_bounds__(kSummaryThreads)
+    total_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace) {
+  let_next_launch_start();
+  const int vocab_size = job.slots.vocab_size;
+  const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
+  const int row = first_row + static_cast<int>(blockIdx.y);
+  const Plan plan = job.entries[entry_of_row(job, row)].plan;
+  const RowSummary summary(workspace->summaries[blockIdx.y], vocab_size);
+  if (plan.raw_total && index < strips_for(vocab_size)) {
+    Strip<kType, kRegular> strip(Logits{job.logits.data, kType, 0, job.logits.stride}.row(row),
+                                 vocab_size, index);
+    wait_for_previous_launch();
+    strip.add_to_total(plan.entropy, summary);
+  }
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_launch();  // as above
+}
+
 // Where a request's rows are independent, each is sampled by its own blocks, and the last row to be
 // done verifies them all. Otherwise the blocks of the first row sample one after another.
 SAMEDRAW_DEVICE bool has_parallel_rows(const Entry& entry) {
@@ -116,17 +133,52 @@ SAMEDRAW_DEVICE Choice choose_own_row(Team& team, const StepJob& job) {
   }
 }
 
-// For the row that the block is assigned to.
+// The loops of a block's first thread, while the others have nothing left to do.
+struct FirstThread {
+  template <class F>
+  SAMEDRAW_DEVICE static void once(F action) {
+    action();
+  }
+
+  template <class F>
+  SAMEDRAW_DEVICE static void for_each(int n, F action) {
+    SAMEDRAW_NO_UNROLL
+    for (int i = 0; i < n; ++i) action(i);
+  }
+};
+
+// All that `EntryStep` comes to for the token of a `Plan::untracked` request with no drafts. One
+// thread does it with no barrier, from copies whose loads are in flight together.
+SAMEDRAW_DEVICE void commit_untracked(const StepJob& job, const Choice& choice) {
+  const TeamMemory& memory = team_memory();
+  const Outcomes out = job.outcomes;
+  const Slot slot = memory.slot;
+  const int index = memory.assignment.entry;
+  const int output_start = memory.state.length - slot.prompt_length;
+  SlotState* committed = job.slots.states + memory.entry.slot;
+  FirstThread thread;
+  Request request(thread, slot, memory.state);
+  request.add_in_bulk(choice.token);
+  out.token_ids[std::int64_t{index} * out.max_tokens] = choice.token;
+  write_outcome(thread, out, index, 1, choice.num_nans, output_start, request.state(), committed);
+}
+
+// For the row that the block is assigned to. Returns false if the team gave up on it.
 template <class Team>
-SAMEDRAW_DEVICE void sample_row(const StepJob& job) {
+SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
   Team team;
   const TeamMemory& memory = team_memory();
   const Entry& entry = memory.entry;
-  if (Team::kGeneral && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return;
+  if (Team::kGeneral && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return true;
   Choice choice = choose_own_row(team, job);
-  if (Team::gave_up() || !Team::join()) return;
   choice.token = uniform_in_warp(choice.token);
-  if (has_parallel_rows(entry) && !hand_over(choice, entry)) return;
+  const bool gave_up = Team::gave_up();
+  if (!Team::kGeneral && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
+    if (thread_index() == 0) commit_untracked(job, choice);
+    return true;
+  }
+  if (gave_up) return false;
+  if (!Team::join() || (has_parallel_rows(entry) && !hand_over(choice, entry))) return true;
   EntryStep step(team, job, entry, memory.assignment.entry,
                  Request(team, memory.slot, memory.state));
   SAMEDRAW_NO_UNROLL
@@ -139,12 +191,14 @@ SAMEDRAW_DEVICE void sample_row(const StepJob& job) {
     step.verify(choice);
   }
   step.commit();
+  return true;
 }
 
 template <class Team>
-SAMEDRAW_DEVICE void sample_row(const ScoreJob& job) {
+SAMEDRAW_DEVICE bool sample_row(const ScoreJob& job) {
   Team team;
   run_entry(team, job, team_memory().assignment.row);
+  return !Team::gave_up();
 }
 
 // Steps with a watermark have a kernel of their own. In a shared one, even a call that is never
@@ -163,11 +217,9 @@ SAMEDRAW_OUTLINE void general_path() {
 }
 
 template <class Job, bool kMarked>
-SAMEDRAW_DEVICE void sample_fast_if(bool common) {
-  if (common && BlockTeam::tiles_fit_shared()) {
-    sample_row<TeamFor<FastTeam, kMarked>>(team_memory().job<Job>());
-    if (!FastTeam::gave_up()) return;
-  }
+SAMEDRAW_DEVICE void sample_fast_if(bool common, int vocab_size) {
+  common = common && fits_shared(vocab_size);
+  if (common && sample_row<TeamFor<FastTeam, kMarked>>(team_memory().job<Job>())) return;
   general_path<Job, kMarked>();
 }
 
@@ -186,7 +238,7 @@ SAMEDRAW_DEVICE void run_row(const StepJob& job, const Launch& launch, int row, 
   const Plan plan = entry.plan;
   const bool ordinary =
       entry.processed_row < 0 && job.mode != StepMode::edit && job.trace == nullptr;
-  const int parts = plan.has_totals() && ordinary ? launch.parts : 1;
+  const int parts = plan.edited_total && ordinary ? launch.parts : 1;
   const auto first_row = static_cast<int>(entry.place.row);
   if (first_row < launch.rows.first || first_row >= launch.rows.first + launch.rows.owned) return;
   if (part >= parts || (row > first_row && !has_parallel_rows(entry))) return;
@@ -194,17 +246,19 @@ SAMEDRAW_DEVICE void run_row(const StepJob& job, const Launch& launch, int row, 
   BlockTeam::assign(job, *launch.workspace, job.entries + index,
                     {launch.vocab_size, launch.rows.first, row, index, part, parts,
                      plan.wide_draw || (kMarked && plan.wide_marked_draw),
-                     plan.masked || job.grammar.data != nullptr});
-  sample_fast_if<StepJob, kMarked>(common);
+                     plan.masked || job.grammar.data != nullptr, plan.estimated_total,
+                     plan.raw_total && sums_raw_rows(job),
+                     plan.untracked && entry.num_drafts == 0 && job.mode == StepMode::commit});
+  sample_fast_if<StepJob, kMarked>(common, launch.vocab_size);
 }
 
 template <bool kMarked>
 SAMEDRAW_DEVICE void run_row(const ScoreJob& job, const Launch& launch, int row, int part) {
   BlockTeam::assign(
       job, *launch.workspace, nullptr,
-      {launch.vocab_size, launch.rows.first, row, row, part, launch.parts, false, false});
+      {launch.vocab_size, launch.rows.first, row, row, part, launch.parts});
   sample_fast_if<ScoreJob, kMarked>(job.pass == ScorePass::whole_rows &&
-                                    job.kept.offsets == nullptr && !needs_long_lists(job.report));
+                                    job.kept.offsets == nullptr && !needs_long_lists(job.report), launch.vocab_size);
 }
 
 // The grid is rows by parts. With more rows than it has columns, a block takes several in turn.
@@ -214,7 +268,7 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if constexpr (std::is_same_v<Job, StepJob>) {
     // Most blocks beyond a row's first have no part in it, and should cost as little as can be.
     const int row = launch.rows.first + static_cast<int>(blockIdx.x);
-    if (blockIdx.y > 0 && !job.entries[entry_of_row(job, row)].plan.has_totals()) return;
+    if (blockIdx.y > 0 && !job.entries[entry_of_row(job, row)].plan.edited_total) return;
   }
   SAMEDRAW_NO_UNROLL
   for (auto row = static_cast<int>(blockIdx.x); row < launch.rows.count;

@@ -35,17 +35,28 @@ void launch_overlapping(void (*kernel)(Params...), cudaLaunchConfig_t config,
   check(cudaLaunchKernelEx(&config, kernel, args...), action);
 }
 
-template <bool kRegular>
-auto* summary_kernel_for(DType dtype) {
-  if (dtype == DType::float32) return summary_kernel<DType::float32, kRegular>;
-  if (dtype == DType::float16) return summary_kernel<DType::float16, kRegular>;
-  return summary_kernel<DType::bfloat16, kRegular>;
+// The kernels with a warp for each strip, for one kind of row.
+struct StripKernels {
+  void (*summary)(StepJob, int, const Workspace*);
+  void (*total)(StepJob, int, const Workspace*);
+};
+
+template <DType kType>
+StripKernels strip_kernels_for(bool regular) {
+  if (regular) return {summary_kernel<kType, true>, total_kernel<kType, true>};
+  return {summary_kernel<kType, false>, total_kernel<kType, false>};
 }
 
-auto* summary_kernel_for(const Logits& logits, int vocab_size) {
+StripKernels strip_kernels_for(DType dtype, bool regular) {
+  if (dtype == DType::float32) return strip_kernels_for<DType::float32>(regular);
+  if (dtype == DType::float16) return strip_kernels_for<DType::float16>(regular);
+  return strip_kernels_for<DType::bfloat16>(regular);
+}
+
+StripKernels strip_kernels_for(const Logits& logits, int vocab_size) {
   const bool regular = is_regular(logits.data, vocab_size) &&
                        (logits.rows == 1 || is_regular(logits.row(1), vocab_size));
-  return regular ? summary_kernel_for<true>(logits.dtype) : summary_kernel_for<false>(logits.dtype);
+  return strip_kernels_for(logits.dtype, regular);
 }
 
 auto* entry_kernel_for(const ScoreJob& /*job*/) { return entry_kernel<ScoreJob>; }
@@ -68,17 +79,22 @@ void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
   const int vocab_size = summarized.slots.vocab_size;
   const auto strip_blocks =
       static_cast<unsigned>((strips_for(vocab_size) + kSummaryWarps - 1) / kSummaryWarps);
+  const StripKernels kernels = strip_kernels_for(job.logits, vocab_size);
   const auto total = static_cast<int>(job.logits.rows);
   for (RowRange rows{}; rows.first < total; rows.first += rows.owned) {
     rows.count = std::min(total - rows.first, kLaunchRows);
     rows.owned = rows.first + rows.count == total ? rows.count : rows.count - entry_rows + 1;
-    launch_overlapping(summary_kernel_for(job.logits, vocab_size),
-                       configure(dim3(strip_blocks, rows.count), kSummaryThreads, 0, stream),
-                       limits, "launch the summary kernel", summarized, rows.first, workspace);
+    const auto strips = configure(dim3(strip_blocks, rows.count), kSummaryThreads, 0, stream);
+    launch_overlapping(kernels.summary, strips, limits, "launch the summary kernel", summarized,
+                       rows.first, workspace);
     if (summarized.wide_marked && summarized.mode != StepMode::edit) {
       const dim3 grid(divide_up(strips_for(vocab_size), kWarps), rows.count);
       launch_overlapping(watermark_kernel, configure(grid, kThreads, sizeof(BlockMemory), stream),
                          limits, "launch the watermark kernel", summarized, rows.first, workspace);
+    }
+    if (sums_raw_rows(summarized)) {
+      launch_overlapping(kernels.total, strips, limits, "launch the kernel that sums masses",
+                         summarized, rows.first, workspace);
     }
     const int parts = std::clamp(limits.blocks / rows.count, 1, kMostBlocksPerRow);
     const dim3 blocks(std::min(rows.count, limits.blocks), parts);
@@ -112,8 +128,10 @@ cudaFuncAttributes load(Kernel* kernel, int shared_bytes = 0) {
 
 KernelLimits load_kernels(int multiprocessors) {
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-    load(summary_kernel_for<true>(dtype));
-    load(summary_kernel_for<false>(dtype));
+    for (const bool regular : {false, true}) {
+      load(strip_kernels_for(dtype, regular).summary);
+      load(strip_kernels_for(dtype, regular).total);
+    }
     load(gradient_kernel_for(dtype));
   }
   load(history_kernel<ScoreMergeJob>);

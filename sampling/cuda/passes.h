@@ -25,18 +25,22 @@ SAMEDRAW_OUTLINE inline void refresh_tiles(Row row, const std::uint32_t* stale, 
   __syncthreads();
 }
 
-template <class Term>
-SAMEDRAW_DEVICE void add_terms(const BandSegment& segment, const Term& term, Sums<Term>& sums) {
+// Whether the mass of a row with this top is found by a sum.
+SAMEDRAW_DEVICE bool has_total(float top) { return fabsf(top) != kInfinity; }
+
+// Adds terms_of(i) for each token of a segment.
+template <class Term, class F>
+SAMEDRAW_DEVICE void add_terms(const Term& term, float tile_max, Sums<Term>& sums, F terms_of) {
   std::array<Segment, Term::size> terms;
   SAMEDRAW_UNROLL
   for (int i = 0; i < kSegment; ++i) {
-    const auto values = term(segment.x[i]);
+    const auto values = terms_of(i);
     SAMEDRAW_UNROLL
-    for (int n = 0; n < Term::size; ++n) terms[n][i] = segment.inside(i) ? values[n] : 0.0F;
+    for (int n = 0; n < Term::size; ++n) terms[n][i] = values[n];
   }
   // Converting to 64 bits is slow on all but data-centre GPUs, and most tiles do not need it.
   const bool small =
-      !kQuickWideConversion && __ballot_sync(kAllLanes, !term.small(segment.tile_max, 28)) == 0;
+      !kQuickWideConversion && __ballot_sync(kAllLanes, !term.small(tile_max, 28)) == 0;
   SAMEDRAW_UNROLL
   for (int n = 0; n < Term::size; ++n) {
     if (small) {
@@ -49,6 +53,14 @@ SAMEDRAW_DEVICE void add_terms(const BandSegment& segment, const Term& term, Sum
       for (int i = 0; i < kSegment; ++i) sums[n] += truncate_term(terms[n][i]);
     }
   }
+}
+
+template <class Term>
+SAMEDRAW_DEVICE void add_terms(const BandSegment& segment, const Term& term, Sums<Term>& sums) {
+  add_terms(term, segment.tile_max, sums, [&](int i) {
+    const auto values = term(segment.x[i]);
+    return segment.inside(i) ? values : decltype(values){};
+  });
 }
 
 template <class Term>

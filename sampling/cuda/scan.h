@@ -31,25 +31,20 @@ SAMEDRAW_DEVICE int list_tiles(TileRange range, Wanted wanted) {
   const Tickets tickets;
   SAMEDRAW_NO_UNROLL
   for (int first = range.begin; first < range.end; first += kAtOnce * kThreads) {
-    std::array<unsigned, kAtOnce> lanes;
+    std::array<bool, kAtOnce> open;
     int count = 0;
     SAMEDRAW_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       const int tile = first + i * kThreads + thread_index();
-      const bool open = wanted(lesser(tile, range.end - 1));
-      lanes[i] = __ballot_sync(kAllLanes, open && tile < range.end);
-      count += __popc(lanes[i]);
+      open[i] = wanted(lesser(tile, range.end - 1)) & (tile < range.end);
+      count += open[i] ? 1 : 0;
     }
     if (count == 0) continue;
-    int place = __shfl_sync(kAllLanes, lane_index() == 0 ? tickets.take(count) : 0, 0);
-    const unsigned own = 1U << lane_index();
+    int place = tickets.take(count);
     SAMEDRAW_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      // A tile that is not wanted goes to a dummy cell past the list, which avoids a branch.
-      open_tiles[(lanes[i] & own) != 0 ? place + __popc(lanes[i] & (own - 1))
-                                       : kSharedTiles + thread_index()] =
-          static_cast<std::uint16_t>(first + i * kThreads + thread_index());
-      place += __popc(lanes[i]);
+      if (open[i])
+        open_tiles[place++] = static_cast<std::uint16_t>(first + i * kThreads + thread_index());
     }
   }
   return tickets.close();

@@ -19,7 +19,7 @@ class BlockShardTeam : public BlockTeam {
       memory.job = job;
       memory.team.block.tickets = 0;
       memory.team.workspace = workspace;
-      memory.team.assignment = {job.width(), 0, 0, 0, 0, 1, false, false};
+      memory.team.assignment = {job.width(), 0, 0, 0, 0, 1};
       memory.team.num_totals = 0;
     });
     return memory.job;

@@ -3,6 +3,7 @@
 // totals and the others leave, so no block waits for another.
 #pragma once
 
+#include "sampling/cuda/estimate.h"
 #include "sampling/cuda/passes.h"
 
 namespace samedraw::cuda {
@@ -63,11 +64,26 @@ SAMEDRAW_DEVICE const SharedTotal* find_total(const Row& row, const Scale& scale
   return nullptr;
 }
 
+// `row` is the team's edited row. Logits processors may have put another in the estimated one's
+// place.
+SAMEDRAW_HOT_OUTLINE MassBounds estimated_total(const Row& row, Scale scale) {
+  const TeamMemory& memory = team_memory();
+  const MassEstimate estimate(scale.temperature);
+  if (row.data != memory.work.raw.data || memory.work.summary.num_nans > 0 ||
+      !estimate.covers(scale)) {
+    return {};
+  }
+  const StripMass* strips = summary_of(memory.summarized_row).strip_masses();
+  const Mass total = Block::sum(strips_for(row.size),
+                                [&](int i) { return estimate.mass_of(strips[i], scale.top); });
+  return MassEstimate::bounds(total, row.size);
+}
+
 SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entropy) {
   assume_shared(&row);
   TeamMemory& memory = team_memory();
   const Scale scale = Scale::of(top_of(row.tile_max, row.tiles()), temperature);
-  if (scale.infinite() || scale.top == -kInfinity || find_total(row, scale) != nullptr) return;
+  if (!has_total(scale.top) || find_total(row, scale) != nullptr) return;
   const Assignment& own = memory.assignment;
   const int each = (row.tiles() + own.parts - 1) / own.parts;
   const TileRange range{lesser(own.part * each, row.tiles()),
@@ -102,8 +118,7 @@ SAMEDRAW_HOT_OUTLINE void join_rest() {
 class SharedRow {
  public:
   SAMEDRAW_DEVICE static void share_total(const Row& row, float temperature, bool entropy) {
-    if (temperature != 0 && team_memory().assignment.parts > 1)
-      own_total(row, temperature, entropy);
+    if (team_memory().assignment.parts > 1) own_total(row, temperature, entropy);
   }
 
   SAMEDRAW_DEVICE static bool join() {
@@ -112,8 +127,9 @@ class SharedRow {
     return parts == 1;
   }
 
-  SAMEDRAW_DEVICE static bool knows_total(const Row& row, const Scale& scale) {
-    return find_total(row, scale) != nullptr;
+  SAMEDRAW_DEVICE static MassBounds bound_total(const Row& row, const Scale& scale) {
+    if (const SharedTotal* total = find_total(row, scale)) return {total->sums[0], total->sums[0]};
+    return team_memory().assignment.has_estimate ? estimated_total(row, scale) : MassBounds{};
   }
 
  protected:

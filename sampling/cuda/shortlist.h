@@ -143,10 +143,11 @@ SAMEDRAW_HOT_OUTLINE void sort_listed(float top, int size, int wanted) {
   __syncthreads();
 }
 
-// How many of `size` sorted keys it takes to hold `share` of a `total` mass, or 0 if all of them do
-// not. Keys below `lowest` weigh nothing, and a total of 0 stands for that of the keys.
+// How many of `size` sorted keys it takes to hold `share` of the most that the total may be, or 0
+// if all of them do not. Keys below `lowest` weigh nothing, and a total of 0 stands for that of the
+// keys. If the total is not exact, this also sets `TeamMemory::sure_keys`.
 SAMEDRAW_DEVICE int count_to_mass(const Scale& scale, int size, Key lowest, double share,
-                                  Mass total) {
+                                  MassBounds total) {
   const auto& list = team_memory().list;
   const int each = (size + kThreads - 1) / kThreads;
   const int begin = lesser(thread_index() * each, size);
@@ -160,13 +161,20 @@ SAMEDRAW_DEVICE int count_to_mass(const Scale& scale, int size, Key lowest, doub
     running[i] = own;
   }
   const PrefixSum<Mass> masses = prefix_sum(own);
-  const Mass need = mass_for(share, total != 0 ? total : masses.total);
+  const auto count_to = [&](Mass need) {
+    std::uint32_t short_of_need = 0;
+    SAMEDRAW_NO_UNROLL
+    for (int i = begin; i < end; ++i) short_of_need += masses.before + running[i] < need ? 1 : 0;
+    __syncthreads();
+    return 1 + static_cast<int>(reduce<Add>(short_of_need));
+  };
+  const Mass need = mass_for(share, total.most != 0 ? total.most : masses.total);
   if (masses.total < need) return 0;
-  std::uint32_t short_of_need = 0;
-  SAMEDRAW_NO_UNROLL
-  for (int i = begin; i < end; ++i) short_of_need += masses.before + running[i] < need ? 1 : 0;
-  __syncthreads();
-  return 1 + static_cast<int>(reduce<Add>(short_of_need));
+  if (!total.exact()) {
+    const int sure = count_to(mass_for(share, total.least));
+    if (thread_index() == 0) team_memory().sure_keys = sure;
+  }
+  return count_to(need);
 }
 
 }  // namespace samedraw::cuda

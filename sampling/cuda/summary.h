@@ -1,9 +1,11 @@
 // The one full read of the logits: each tile's maximum, and how many NaNs there are. Where a row
-// needs them, also each tile's maximum under its masks, and its lowest hash.
+// needs them, also each tile's maximum under its masks and its lowest hash, and an estimate of
+// the mass.
 #pragma once
 
-#include "sampling/cuda/segment.h"
-#include "sampling/cuda/workspace.h"
+#include "sampling/cuda/estimate.h"
+#include "sampling/cuda/passes.h"
+#include "sampling/row/narrow.h"
 
 namespace samedraw::cuda {
 
@@ -90,7 +92,7 @@ class Strip : public StripTokens {
 
   // Either bitmap may be null.
   SAMEDRAW_DEVICE void write_maxima(const std::uint32_t* grammar, const std::uint32_t* allowed,
-                                    const RowSummary& summary) {
+                                    const Plan& plan, const RowSummary& summary) {
     const bool masked = grammar != nullptr || allowed != nullptr;
     std::array<std::uint32_t, kSegments> mask{};
     if (masked) {
@@ -110,9 +112,36 @@ class Strip : public StripTokens {
     }
     write(summary.tile_max(), highest + 0.0F);
     if (lane_index() == 0) summary.strip_nans()[index()] = nans;
-    if (masked)
-      write(summary.masked_tile_max(),
-            maximum([&](int i) { return segment_bits(mask[i], id(i)); }));
+    if (plan.raw_total) {
+      const float top = strip_maximum(highest);
+      if (lane_index() == 0) summary.strip_max()[index()] = top;
+    }
+    if (masked) {
+      const auto counted = [&](int i) { return segment_bits(mask[i], id(i)); };
+      highest = maximum(counted);
+      write(summary.masked_tile_max(), highest);
+      if (plan.estimated_total) hide_all_but(counted);
+    }
+    if (plan.estimated_total)
+      write_mass(MassEstimate(plan.edited_temperature), strip_maximum(highest), summary);
+  }
+
+  // Adds the strip's mass at temperature 1 to the row's first total, unless its top is infinite.
+  SAMEDRAW_DEVICE void add_to_total(bool entropy, const RowSummary& summary) {
+    constexpr int kAtOnce = 3;  // which covers a usual vocabulary
+    const int last = strips_for(size_) - 1;
+    float top = -kInfinity;
+    SAMEDRAW_NO_UNROLL
+    for (int first = 0; first <= last; first += kAtOnce * kLanes) {
+      SAMEDRAW_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        top = fmaxf(top, summary.strip_max()[lesser(first + i * kLanes + lane_index(), last)]);
+    }
+    const Scale scale = Scale::of(from_ordinal(Max::warp(ordinal(top))), 1);
+    if (!has_total(scale.top)) return;
+    SAMEDRAW_UNROLL
+    for (int i = 0; i < kSegments; ++i) reader_.align(id(i), fetched_[i]);
+    entropy ? add_terms_to(DepthTerm{scale}, summary) : add_terms_to(MassTerm{scale}, summary);
   }
 
  private:
@@ -152,6 +181,70 @@ class Strip : public StripTokens {
       if (i == own_segment()) own = highest;
     }
     return own;
+  }
+
+  // Sets the tokens that lack their bit in counted(segment) to -inf.
+  template <class F>
+  SAMEDRAW_DEVICE void hide_all_but(F counted) {
+    constexpr int kInWord = kSegment / kWords;
+    SAMEDRAW_UNROLL
+    for (int i = 0; i < kSegments; ++i) {
+      SAMEDRAW_UNROLL
+      for (int j = 0; j < kSegment; ++j) {
+        const std::uint32_t part = kInWord == 1 ? ~0U : 0xffffU << j % 2 * 16;
+        std::uint32_t& word = fetched_[i][j / kInWord];
+        if ((counted(i) >> j & 1) == 0) word = (word & ~part) | (minus_infinities(kType) & part);
+      }
+    }
+  }
+
+  // `highest` is the maximum of this lane's tile, if it writes one.
+  SAMEDRAW_DEVICE static float strip_maximum(float highest) {
+    return from_ordinal(Max::warp(ordinal(own_segment() < kSegments ? highest : -kInfinity)));
+  }
+
+  template <class Term>
+  SAMEDRAW_DEVICE void add_terms_to(const Term& term, const RowSummary& summary) const {
+    Sums<Term> sums{};
+    SAMEDRAW_UNROLL
+    for (int i = 0; i < kSegments; ++i) {
+      const float tile_max = kQuickWideConversion ? 0 : summary.tile_max()[id(i) / kTileSize];
+      const Segment x = reader_.decode(fetched_[i]);
+      Sums<Term> more = sums;
+      add_terms(term, tile_max, more, [&](int j) {
+        return term.of_gap(raised_to(term.scale.least_gap(), term.scale.gap(x[j])));
+      });
+      if (id(i) < size_) sums = more;
+    }
+    SAMEDRAW_UNROLL
+    for (int n = 0; n < Term::size; ++n) {
+      const Mass sum = Add::warp(sums[n]);
+      if (lane_index() == 0) add_atomically(summary.partial_results().totals[0][n], sum);
+    }
+  }
+
+  // The sum means nothing if there is a NaN.
+  SAMEDRAW_DEVICE void write_mass(const MassEstimate& estimate, float highest,
+                                  const RowSummary& summary) const {
+    const MassEstimate::Terms terms = estimate.terms_under(highest);
+    const std::uint32_t floor = kType == DType::float32
+                                    ? bits_as<std::uint32_t>(terms.floor)
+                                    : pack_halves(kType, terms.floor, terms.floor);
+    float sum = 0;
+    SAMEDRAW_UNROLL
+    for (int i = 0; i < kSegments; ++i) {
+      Fetched raised{};
+      SAMEDRAW_UNROLL
+      for (int j = 0; j < kWords; ++j) raised[j] = max_or_nan(kType, fetched_[i][j], floor);
+      const Segment x = reader_.decode(raised);
+      float part = 0;
+      SAMEDRAW_UNROLL
+      for (int j = 0; j < kSegment; ++j) part = terms.add(part, x[j]);
+      if (id(i) < size_) sum += part;
+    }
+    SAMEDRAW_UNROLL
+    for (int flip = 1; flip < kLanes; flip *= 2) sum += __shfl_xor_sync(kAllLanes, sum, flip);
+    if (lane_index() == 0) summary.strip_masses()[index()] = {sum, terms.exponent};
   }
 
   [[nodiscard]] SAMEDRAW_DEVICE std::uint32_t count_nans() const {

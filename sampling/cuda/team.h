@@ -38,6 +38,7 @@ class BlockTeam : public Block, public SharedRow {
       memory.state = state;
       memory.assignment = assignment;
       memory.summarized_row = -1;
+      memory.sure_keys = kListKeys;
       memory.gave_up = false;
     }
     __syncthreads();
@@ -45,9 +46,8 @@ class BlockTeam : public Block, public SharedRow {
 
   [[nodiscard]] SAMEDRAW_DEVICE static bool gave_up() { return false; }
 
-  // Whether the arrays by tile fit in shared memory.
   SAMEDRAW_DEVICE static bool tiles_fit_shared() {
-    return team_memory().assignment.vocab_size <= kSharedTiles * kTileSize;
+    return fits_shared(team_memory().assignment.vocab_size);
   }
 
   [[nodiscard]] SAMEDRAW_DEVICE static Scratch scratch() { return scratch_for(tiles_fit_shared()); }
@@ -110,15 +110,20 @@ class BlockTeam : public Block, public SharedRow {
     const RowSummary summary = summary_of(index);
     const bool noisy = memory.assignment.has_noise;
     const int strips = strips_for(row.size);
+    // The totals stay if the fast path gave up on this same row.
+    const bool is_new = memory.summarized_row != index;
+    const bool summed = memory.assignment.has_raw_total;
+    const bool masked = memory.assignment.has_masks;
     __syncthreads();
-    if (thread_index() == 0) {
-      // Keeps the totals if the fast path gave up on this same row.
-      if (memory.summarized_row != index) memory.num_totals = 0;
+    if (is_new && thread_index() == 0) {
+      memory.num_totals = 0;
       memory.summarized_row = index;
     }
     wait_for_previous_launch();
 
     // Every load is issued before the first is used.
+    Sums<DepthTerm> total{};
+    if (summed) total = summary.partial_results().totals[0];
     std::uint32_t nans = thread_index() < strips ? summary.strip_nans()[thread_index()] : 0;
     float top = -kInfinity;
     if (in_shared) {
@@ -138,9 +143,15 @@ class BlockTeam : public Block, public SharedRow {
     __syncthreads();
     nans = Add::warp(partial_of<std::uint32_t>(0));
     top = from_ordinal(Max::warp(partial_of<std::uint32_t>(1)));
-    if (thread_index() == 0) memory.raw_top = top;  // a barrier follows before it is read
-    return {in_shared ? memory.raw_tile_max.data() : summary.tile_max(), static_cast<int>(nans),
-            memory.assignment.has_masks ? summary.masked_tile_max() : nullptr};
+    const float* tile_max = in_shared ? memory.raw_tile_max.data() : summary.tile_max();
+    if (thread_index() == 0) {  // a barrier follows before these are read
+      memory.raw_top = top;
+      if (summed && is_new && has_total(top)) {
+        memory.totals[0] = {tile_max, top, 1, memory.entry.plan.entropy ? 2 : 1, total};
+        memory.num_totals = 1;
+      }
+    }
+    return {tile_max, static_cast<int>(nans), masked ? summary.masked_tile_max() : nullptr};
   }
 
  private:

@@ -11,6 +11,8 @@ inline constexpr int kListKeys = 2048;
 // Rows of up to 294,912 tokens keep their arrays by tile here. Longer ones use the workspace.
 inline constexpr int kSharedTiles = 2304;
 static_assert(kSharedTiles % kStripTiles == 0);
+SAMEDRAW_DEVICE bool fits_shared(int vocab_size) { return vocab_size <= kSharedTiles * kTileSize; }
+
 // A selection among this few keys compares every pair.
 inline constexpr int kFewKeys = 192;
 
@@ -39,6 +41,9 @@ struct Assignment {
   // What the row's summary holds.
   bool has_noise;
   bool has_masks;
+  bool has_estimate;
+  bool has_raw_total;
+  bool commits_alone;  // see `commit_untracked`
 };
 
 // A cached sum over a whole row, which `tile_max` identifies: its mass, and with two `terms` also
@@ -68,6 +73,7 @@ struct TeamMemory {
   int num_totals;
   int summarized_row;  // which those are for
   RowWork work;
+  int sure_keys;  // how many of the list's first keys the fast path's top-p is sure to keep
   bool gave_up;
   bool arrived_last;
   std::array<Key, kListKeys> list;
@@ -76,7 +82,7 @@ struct TeamMemory {
   alignas(16) std::array<float, kSharedTiles> tile_noise;
   std::array<float, kSharedTiles> tile_max;
   std::array<std::uint32_t, kSharedTiles> stale;
-  std::array<std::uint16_t, kSharedTiles + kThreads> open_tiles;
+  std::array<std::uint16_t, kSharedTiles> open_tiles;
   std::array<Weighed, kFewKeys> few;
   std::array<Bin, kThreads> bins;
   std::uint64_t weight_above;

@@ -56,6 +56,15 @@ SAMEDRAW_DEVICE float raised_to(float highest, float x) {
 #endif
 }
 
+// a * b + c, for a `c` so large that the sum is a whole number.
+SAMEDRAW_DEVICE float fma_rounded_down(float a, float b, float c) {
+#if defined(__CUDACC__)
+  return __fmaf_rd(a, b, c);
+#else
+  return static_cast<float>(std::floor(static_cast<double>(a) * b) + c);
+#endif
+}
+
 // Lets the compiler use the quicker instructions for shared memory.
 SAMEDRAW_DEVICE void assume_shared(const void* address) {
 #if defined(__CUDACC__)

@@ -17,7 +17,7 @@ SAMEDRAW_INLINE int strips_for(int vocab_size) {
   return divide_up(vocab_size, kStripTiles * kTileSize);
 }
 
-// How many totals the blocks of a row may share: the raw row's and the edited row's.
+// How many totals the blocks of a row may share. The raw row's comes first, if there is one.
 inline constexpr int kSharedTotals = 2;
 
 // What the blocks that share a row, or an entry's rows, leave for the last of them to finish. The
@@ -27,6 +27,18 @@ struct alignas(16) PartialResults {
   std::uint32_t blocks_done;
   std::uint32_t rows_done;  // in an entry's first row
   Choice choice;
+
+  // A thread clears one total. nvcc would clear the whole struct byte by byte.
+  SAMEDRAW_INLINE void clear(int total) {
+    totals[total][0] = totals[total][1] = 0;
+    (total == 0 ? blocks_done : rows_done) = 0;
+  }
+};
+
+// A strip's part of an estimated total. See sampling/cuda/estimate.h.
+struct alignas(8) StripMass {
+  float sum;
+  float exponent;
 };
 
 // What the summary kernel finds out about one row. The arrays by tile are padded to whole strips.
@@ -38,7 +50,7 @@ class RowSummary {
       : base_(base), tiles_(strips_for(vocab_size) * kStripTiles) {}
 
   static std::size_t bytes(int vocab_size) {
-    return sizeof(PartialResults) + std::size_t{4} * strips_for(vocab_size) * (3 * kStripTiles + 1);
+    return sizeof(PartialResults) + std::size_t{4} * strips_for(vocab_size) * (3 * kStripTiles + 4);
   }
 
   [[nodiscard]] SAMEDRAW_INLINE PartialResults& partial_results() const {
@@ -51,8 +63,16 @@ class RowSummary {
   [[nodiscard]] SAMEDRAW_INLINE float* masked_tile_max() const { return tile_max() + tiles_; }
   // Under `Plan::wide_draw` or `wide_marked_draw`: `Draw::most_noise` of the tile's lowest hash.
   [[nodiscard]] SAMEDRAW_INLINE float* tile_noise() const { return masked_tile_max() + tiles_; }
+  // Under `Plan::estimated_total`, for the tokens that the masks allow.
+  [[nodiscard]] SAMEDRAW_INLINE StripMass* strip_masses() const {
+    return reinterpret_cast<StripMass*>(tile_noise() + tiles_);
+  }
   [[nodiscard]] SAMEDRAW_INLINE std::uint32_t* strip_nans() const {
-    return reinterpret_cast<std::uint32_t*>(tile_noise() + tiles_);
+    return reinterpret_cast<std::uint32_t*>(strip_masses() + tiles_ / kStripTiles);
+  }
+  // Under `Plan::raw_total`.
+  [[nodiscard]] SAMEDRAW_INLINE float* strip_max() const {
+    return reinterpret_cast<float*>(strip_nans() + tiles_ / kStripTiles);
   }
 
  private:

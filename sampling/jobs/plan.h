@@ -1,37 +1,41 @@
 // What a request's rows need, as far as its parameters tell. A GPU uses this to spread long passes
-// over many blocks, and to take a fast path. The first five fields only change how long a row
-// takes.
+// over many blocks, and to take a fast path. The flags are bits, so that it holds them all in one
+// register.
 #pragma once
 
 #include "sampling/jobs/slot.h"
-#include "sampling/support/portable.h"
 
 namespace samedraw {
 
 struct Plan {
-  // The temperature at which the mass of the whole edited row is summed, or 0 if it is not.
+  // The temperature at which the mass of the whole edited row is wanted, if one of the next two
+  // holds.
   float edited_temperature = 0;
+  // Whether that mass is summed, or only estimated during the first read.
+  bool edited_total : 1 = false;
+  bool estimated_total : 1 = false;
   // Whether the mass of the whole raw row is summed.
-  bool raw_total = false;
+  bool raw_total : 1 = false;
   // Whether those sums also serve for an entropy.
-  bool entropy = false;
+  bool entropy : 1 = false;
   // Whether the draw is among so many tokens that it pays to hash them all during the first read.
-  bool wide_draw = false;
+  bool wide_draw : 1 = false;
   // Takes its place for a request with a watermark, whose tokens are hashed in a launch of its own.
-  bool wide_marked_draw = false;
+  bool wide_marked_draw : 1 = false;
+  // Whether top-p is the last filter and the only one that drops tokens, and nothing but the draw
+  // reads what it keeps. See sampling/row/nucleus.h.
+  bool top_p_by_rejection : 1 = false;
   // Whether the request's own parameters edit its logits.
-  bool edits = false;
+  bool edits : 1 = false;
   // Whether the request has a bitmap of allowed tokens.
-  bool masked = false;
+  bool masked : 1 = false;
   // Whether the rows after drafts can be sampled before those drafts are in the history.
-  bool independent_rows = false;
+  bool independent_rows : 1 = false;
+  // Whether a new token changes nothing of the request but its tokens and its finish reason.
+  bool untracked : 1 = false;
   // Whether the GPU's fast path has every feature that the request uses, and is likely to finish
   // its rows.
-  bool common = false;
-
-  [[nodiscard]] SAMEDRAW_INLINE bool has_totals() const {
-    return raw_total || edited_temperature != 0;
-  }
+  bool common : 1 = false;
 };
 
 Plan plan_for(const Slot& slot);

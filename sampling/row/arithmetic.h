@@ -83,6 +83,14 @@ SAMEDRAW_INLINE Mass mass_for(double share, Mass total) {
   return greater<Mass>(whole + static_cast<Mass>(static_cast<double>(whole) < exact), 1);
 }
 
+// What is known of a row's total mass.
+struct MassBounds {
+  Mass least = Mass{1} << 40;
+  Mass most = Mass{1} << 63;
+
+  [[nodiscard]] SAMEDRAW_INLINE bool exact() const { return least == most; }
+};
+
 // Turns logits into masses, for one top logit and one temperature.
 struct Scale {
   float top;
@@ -123,10 +131,22 @@ struct Scale {
     return bits_as<F>(bits_as<Bits>(p) + (bits_as<Bits>(whole) << 23));
   }
 
+  // Below the floor's gap. Raising lower gaps to this one leaves their masses at 0, and costs less
+  // than to mask them.
+  [[nodiscard]] SAMEDRAW_INLINE float least_gap() const {
+    return temperature * static_cast<float>(-48 * kLn2 / 4);
+  }
+
   // For x <= top.
   [[nodiscard]] SAMEDRAW_INLINE Mass mass(float x) const {
     if (x < floor) return 0;
     return static_cast<std::int64_t>(infinite() ? kTopMass : weight(gap(x)));
+  }
+
+  // No lower logit has more mass. Rounding makes masses slightly non-monotonic in the logit, which
+  // the margin covers.
+  [[nodiscard]] SAMEDRAW_INLINE Mass most_mass_below(float x) const {
+    return x <= floor ? 0 : mass(x) + mass(x) / 1024 + 1;
   }
 
   // Roughly, the logit whose mass is `share` of the top one's. It is finite, and at most the top.
@@ -159,7 +179,11 @@ struct MassTerm {
   Scale scale;
   template <class F>
   SAMEDRAW_INLINE std::array<F, 1> operator()(F x) const {
-    return {scale.weight(scale.gap(x))};
+    return of_gap(scale.gap(x));
+  }
+  template <class F>
+  [[nodiscard]] SAMEDRAW_INLINE std::array<F, 1> of_gap(F gap) const {
+    return {scale.weight(gap)};
   }
   [[nodiscard]] SAMEDRAW_INLINE bool small(float x, int bits = 27) const {
     return scale.gap(x) * scale.slope < static_cast<float>(bits) - 40.01F;
@@ -172,7 +196,10 @@ struct DepthTerm {
   Scale scale;
   template <class F>
   SAMEDRAW_INLINE std::array<F, 2> operator()(F x) const {
-    const F gap = scale.gap(x);
+    return of_gap(scale.gap(x));
+  }
+  template <class F>
+  [[nodiscard]] SAMEDRAW_INLINE std::array<F, 2> of_gap(F gap) const {
     const F weight = scale.weight(gap);
     return {weight, weight * (gap * -scale.slope)};
   }

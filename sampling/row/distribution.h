@@ -155,7 +155,7 @@ class Distribution {
 
   SAMEDRAW_TEAM void keep_mass(double share) {
     if constexpr (Team::kGeneral) {
-      const bool unsummed = total_ == 0 && listed_ < 0 && !team_->knows_total(*row_, scale_);
+      const bool unsummed = total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
       if (unsummed && !infinite() && cut_in_head(share)) return;
       const Mass need = mass_for(share, total());
       take({band_, scale_, true}, need, total_);
@@ -282,8 +282,7 @@ class Distribution {
     const int count = team_->collect(*row_, head.band, team_->scratch().list, Team::kListSize);
     if (count > Team::kListSize) return false;
     const Mass least = team_->select(list(), count, head, ~Mass{0}).total;
-    // Rounding makes masses slightly non-monotonic in the logit, which the margin covers.
-    const Mass most = least + (scale_.mass(edge) + scale_.mass(edge) / 1024 + 1) * size;
+    const Mass most = least + scale_.most_mass_below(edge) * size;
     const Mass need = mass_for(share, most);
     if (need > least) return false;
     const Level level = team_->select(list(), count, head, need).level;

@@ -209,12 +209,13 @@ struct SerialTeam {
   }
 
   // A GPU may give one row to several teams, which all run the pipeline up to `join`. In
-  // `share_total` each sums its part of the row's mass, unless the temperature is 0. `join` returns
+  // `share_total` each sums its part of the row's mass. `join` returns
   // true only for the team that goes on, and again if that team repeats the call. Its `sum_terms`
   // then returns those totals without a pass.
   static void share_total(const Row& /*row*/, float /*temperature*/, bool /*entropy*/) {}
   static bool join() { return true; }
-  static bool knows_total(const Row& /*row*/, const Scale& /*scale*/) { return false; }
+  // What the team knows of a whole row's mass without a pass over it.
+  static MassBounds bound_total(const Row& /*row*/, const Scale& /*scale*/) { return {}; }
 
   // Atomics, for words that several callbacks of one collective call may touch.
   static std::uint32_t load(const std::uint32_t& word) { return word; }

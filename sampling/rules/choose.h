@@ -1,6 +1,7 @@
 // From one row of logits to a token and its logprobs: edits, filters, the draw and the report.
 #pragma once
 
+#include "sampling/row/nucleus.h"
 #include "sampling/rules/edits.h"
 #include "sampling/rules/filters.h"
 #include "sampling/rules/report.h"
@@ -57,22 +58,44 @@ SAMEDRAW_TEAM_OUTLINE int draw_marked(Distribution<Team> kept, const Slot& slot)
 }
 
 template <class Team>
-SAMEDRAW_TEAM int draw_token(const Slot& slot, const SlotState& state, const Trace& trace,
-                             Distribution<Team>& kept) {
-  kept.drop_finite_if_any_infinite();
+SAMEDRAW_TEAM int draw_from(const Distribution<Team>& kept, const Slot& slot,
+                            const SlotState& state) {
+  if constexpr (Team::kWatermarks) {
+    if (const int token = slot.watermark.width > 0 ? draw_marked(kept, slot) : -1; token >= 0)
+      return token;
+  }
+  return slot.filters.greedy ? kept.first() : kept.draw(Noise(slot.seed, position_of(slot, state)));
+}
+
+template <class Team>
+SAMEDRAW_TEAM_OUTLINE int draw_in_nucleus(Distribution<Team> kept, const Slot& slot,
+                                          const SlotState& state) {
+  Nucleus nucleus(kept, slot.filters.value(Stage::top_p));
   SAMEDRAW_NO_UNROLL
-  for (int i = 0; i < slot.filters.count; ++i) {
+  for (;;) {
+    if (const int token = draw_from(kept, slot, state); nucleus.accept(token)) return token;
+  }
+}
+
+// Leaves in `kept` what the filters keep, except for a top-p that is applied `by_rejection`.
+template <class Team>
+SAMEDRAW_TEAM int draw_token(const Slot& slot, const SlotState& state, const Trace& trace,
+                             Distribution<Team>& kept, bool by_rejection = false) {
+  kept.drop_finite_if_any_infinite();
+  by_rejection = Team::kGeneral && by_rejection && !kept.scale().infinite();
+  const int count = slot.filters.count - static_cast<int>(by_rejection);
+  SAMEDRAW_NO_UNROLL
+  for (int i = 0; i < count; ++i) {
     apply_filter(slot.filters.order[i], slot, state, kept);
     trace.record(kept.team(), slot.filters.order[i],
                  [&](int id) { return tempered(kept.logit(id), kept.scale().temperature); });
   }
   const int output_length = state.length - slot.prompt_length;
   if (output_length < size_of(slot.forced_ids)) return slot.forced_ids[output_length];
-  if constexpr (Team::kWatermarks) {
-    if (const int token = slot.watermark.width > 0 ? draw_marked(kept, slot) : -1; token >= 0)
-      return token;
+  if constexpr (Team::kGeneral) {
+    if (by_rejection) return draw_in_nucleus(kept, slot, state);
   }
-  return slot.filters.greedy ? kept.first() : kept.draw(Noise(slot.seed, position_of(slot, state)));
+  return draw_from(kept, slot, state);
 }
 
 // `kept` is what the filters left of the edited row. Returns the token.
@@ -117,13 +140,13 @@ SAMEDRAW_TEAM Choice choose_token(Team& team, const StepJob& job, const Entry& e
   const int vocab_size = job.slots.vocab_size;
   SAMEDRAW_CHECK(ahead.empty() || entry.plan.independent_rows,
                  "only independent rows are sampled ahead of their drafts");
+  const Plan plan = entry.plan;
+  const bool edits = plan.edits || job.grammar.data != nullptr;
   state.length += size_of(ahead);
   const RowWork& work = start_row(team, job.logits, static_cast<int>(entry.place.row) + row,
                                   vocab_size, state, ahead);
   const auto no_token = [&](Fault fault) { return Choice{-1, work.summary.num_nans, fault}; };
   const Trace trace{job.trace, vocab_size};
-  team.share_total(work.raw, entry.plan.raw_total ? 1 : 0, entry.plan.entropy);
-  if (entry.plan.edited_temperature == 0 && !team.join()) return {};
   trace.record_row(team, Stage::raw, work.raw);
 
   const bool processed = Team::kGeneral && entry.processed_row >= 0;
@@ -133,21 +156,23 @@ SAMEDRAW_TEAM Choice choose_token(Team& team, const StepJob& job, const Entry& e
     if (job.processor_failed[entry.processed_row + row] != 0)
       return no_token(Fault::processor_failed);
     replace_row(team, dense, trace);
-  } else if (entry.plan.edits || job.grammar.data != nullptr) {
+  } else if (edits) {
     edit_row(team, job, slot);
   }
   if (processed && job.mode == StepMode::edit) {
     write_row(team, work.edited, dense);
     return no_token(Fault::none);
   }
-  team.share_total(work.edited, entry.plan.edited_temperature, entry.plan.entropy);
-  if (!team.join()) return {};
+  if (plan.edited_total) {
+    team.share_total(work.edited, plan.edited_temperature, plan.entropy);
+    if (!team.join()) return {};
+  }
 
   Distribution kept(team, work.edited);
   if (kept.empty())
     return no_token(Distribution(team, work.raw).empty() ? Fault::no_finite_logit
                                                          : Fault::all_masked);
-  int token = draw_token(slot, work.state, trace, kept);
+  int token = draw_token(slot, work.state, trace, kept, plan.top_p_by_rejection && !job.trace);
   if (team.gave_up()) return {};
   SAMEDRAW_CHECK(token >= 0 && token < vocab_size, "a draw gives a token of the vocabulary");
   if (job.table.ids != nullptr) token = report_row(kept, token, slot, entry, job.table);

@@ -1,0 +1,66 @@
+// Bounds a row's total mass during its first read, at half the cost of the exact sum and before the
+// row's top is known. Each strip sums 2^(logit * rate) under an exponent of its own, as a blocked
+// log-sum-exp does. These are sums of floats, so no result may depend on more than their bounds.
+#pragma once
+
+#include "sampling/cuda/segment.h"
+#include "sampling/cuda/workspace.h"
+
+namespace samedraw::cuda {
+
+class MassEstimate {
+ public:
+  SAMEDRAW_DEVICE explicit MassEstimate(float temperature)
+      : rate_(static_cast<float>(kLog2E) / temperature),
+        reach_(temperature * static_cast<float>(kLn2)) {}
+
+  // The terms of a strip, whose logits are first raised to `floor`.
+  struct Terms {
+    float rate;
+    float exponent;
+    float floor;
+
+    // Adds 2^(x * rate - exponent) / kScale. A cubic with no square term fits 2^(g - 1) for g in
+    // [1, 2) to a relative 9.6e-5, and takes only two multiply-adds.
+    [[nodiscard]] SAMEDRAW_DEVICE float add(float sum, float x) const {
+      const float rounder = 0x1.8p23F + 127 - exponent;
+      const float whole = fma_rounded_down(x, rate, rounder);
+      const float g = __builtin_fmaf(x, rate, rounder + 1 - whole);
+      const float cubic = __builtin_fmaf(__builtin_fmaf(g, g, 6.10395794F), g, 6.00375338F);
+      return __builtin_fmaf(cubic, bits_as<float>(bits_as<std::uint32_t>(whole) << 23), sum);
+    }
+  };
+
+  [[nodiscard]] SAMEDRAW_DEVICE Terms terms_under(float highest) const {
+    const float top = fmaxf(highest, fmaxf(-kMostBits * reach_, kLowestLogit));
+    return {rate_, floorf(top * rate_), fmaxf(top - 64 * reach_, kLowestLogit)};
+  }
+
+  // Whether a row with this scale is within the range that the terms can hold.
+  [[nodiscard]] SAMEDRAW_DEVICE bool covers(const Scale& scale) const {
+    return fabsf(scale.top) * rate_ < kMostBits - 64 && scale.floor > kLowestLogit + 512;
+  }
+
+  [[nodiscard]] SAMEDRAW_DEVICE Mass mass_of(const StripMass& strip, float top) const {
+    const float bits = fmaxf(__builtin_fmaf(-top, rate_, strip.exponent), -100);
+    return truncate_term(strip.sum * kScale * Scale{.slope = 1}.weight(bits));
+  }
+
+  // `total` is the sum of `mass_of` for a row of `size` tokens. The relative margin covers the
+  // cubic and the rounding, and the other one the truncation of each mass.
+  SAMEDRAW_DEVICE static MassBounds bounds(Mass total, int size) {
+    const Mass margin = (total >> 13) + size;
+    return {total - margin, total + margin};
+  }
+
+ private:
+  static constexpr float kScale = 0.0762946282F;
+  // Beyond these, `Terms::floor` would not survive its rounding to bf16 or fp16.
+  static constexpr float kMostBits = 4096;
+  static constexpr float kLowestLogit = -65000;
+
+  float rate_;   // bits for each unit of logit
+  float reach_;  // the inverse
+};
+
+}  // namespace samedraw::cuda
