@@ -57,6 +57,7 @@ add_library(samedraw STATIC
   runner/packing.cpp
   runner/padding.cpp
   runner/params.cpp
+  runner/penalty_counts.cpp
   runner/processors.cpp
   runner/proposer.cpp
   runner/request_table.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runner/checks.h"
+#include "runner/penalty_counts.h"
 #include "runner/slot_builder.h"
 #include "sampling/row/team.h"
 #include "sampling/rules/history.h"
@@ -57,24 +58,28 @@ void StoredRequest::upload_history(const Slot& host_slot, std::span<const std::i
                                    std::span<const std::int32_t> output) {
   const auto length = static_cast<int>(prompt.size() + output.size());
   const HistoryShape shape(slot_, std::max(capacity_for(length), length), vocab_size_);
-  std::vector<std::int32_t> cells(shape.cells());
-  std::transform(prompt.begin(), prompt.end(), cells.begin(),
-                 [size = vocab_size_](int id) { return id >= 0 && id < size ? id : -1; });
-  std::copy(output.begin(), output.end(), cells.begin() + std::ssize(prompt));
-
+  // The host builds its own histories in place, and a GPU's in a copy.
+  const bool in_place = backend_->on_host();
+  std::vector<std::int32_t> copy(in_place ? 0 : shape.cells());
+  if (in_place) history_ = backend_->allocate(4 * shape.cells());
   Slot slot = host_slot;
-  slot.history = shape.at(cells.data());
+  slot.history = shape.at(in_place ? as<std::int32_t>(history_) : copy.data());
+  std::int32_t* prompt_end =
+      std::transform(prompt.begin(), prompt.end(), slot.history.tokens,
+                     [size = vocab_size_](int id) { return id >= 0 && id < size ? id : -1; });
+  std::copy(output.begin(), output.end(), prompt_end);
+
   SlotState state{};
   state.length = length;
-  thread_local std::vector<std::uint32_t> bins;
-  if (slot.has(Stage::penalties)) bins.resize(vocab_size_ + 1);
+  if (slot.has(Stage::penalties)) state.num_counted = count_by_sorting(slot, length, vocab_size_);
+  slot.stages &= ~set_of(Stage::penalties);  // so `rebuild` keeps those counts
   SerialTeam<> team;
   Request request(team, slot, state);
-  request.rebuild({bins.data(), vocab_size_});
+  request.rebuild({});
   request.update_finish_reason();
   initial_state_ = request.state();
 
-  history_ = uploaded<std::int32_t>(*backend_, cells);
+  if (!in_place) history_ = uploaded<std::int32_t>(*backend_, copy);
   slot_.history = shape.at(as<std::int32_t>(history_));
 }
 

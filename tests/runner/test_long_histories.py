@@ -90,3 +90,21 @@ def test_counts_and_matches_survive_each_growth_of_the_history():
         resumed = start(5, text[:7], text[7:end], **params)
         got, expected = (one.step(["a"], row, commit=False) for one in (runner, resumed))
         assert got.tolists() == expected.tolists()
+
+
+@pytest.mark.parametrize("vocab_size", [1, 2, 3, 512, 513, 128_256])
+@pytest.mark.parametrize("window", [None, 1, 700, -1])
+def test_an_added_history_is_counted_as_one_that_grew(vocab_size, window):
+    rng = random.Random(vocab_size)
+    ids = [0, vocab_size - 1, *(rng.randrange(vocab_size) for _ in range(300))]
+    prompt, output = rng.choices([*ids, -1, vocab_size], k=400), rng.choices(ids, k=400)
+    params = REPORT | PENALTIES | {"penalty_last_n": window}
+    grown = start(vocab_size, [], **params) if window else start(vocab_size, prompt, **params)
+    if window:  # A window counts the prompt like the output, so every token can come singly.
+        prompt = [token for token in prompt if 0 <= token < vocab_size]
+    for token in [*(prompt if window else ()), *output]:
+        grown.append(["a"], torch.tensor([[token]]))
+    added, row = start(vocab_size, prompt, output, **params), torch.ones(1, vocab_size)
+    got, expected = (one.step(["a"], row).vocab_tensors for one in (added, grown))
+    assert torch.equal(got.token_ids, expected.token_ids)
+    assert torch.equal(got.logprobs, expected.logprobs)
