@@ -23,6 +23,12 @@ RunnerConfig config_from(const py::dict& options);
 PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py::handle num_drafts,
                                     py::handle logprobs_width);
 
+// Each row's parameters, from `columns`, which has a list of values for each of some fields, and
+// the row's `own` dict of fields, which takes precedence. None is a field's default. A row with a
+// bad value gets a message in `failed_rows`, and keeps only its `logprobs`, which shape the output.
+std::vector<SamplingParams> params_from_columns(const py::dict& columns, const py::list& own,
+                                                std::map<int, std::string>& failed_rows);
+
 // A hash of a new request's prompt. Empty if it is resumed, or its prompt is not known.
 std::optional<std::size_t> new_prompt_hash(const TokenIds& prompt, const TokenIds& output);
 

@@ -154,7 +154,59 @@ py::object read_params(const py::dict& fields) {
   return self;
 }
 
+// Why `read` refused a value, if it did.
+template <class F>
+std::optional<std::string> refusal_of(F read) {
+  try {
+    read();
+    return {};
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_ValueError)) throw;
+    return text_from(py::str(error.value()), {"a message"});
+  }
+}
+
 }  // namespace
+
+std::vector<SamplingParams> params_from_columns(const py::dict& columns, const py::list& own,
+                                                std::map<int, std::string>& failed_rows) {
+  struct Column {
+    py::handle name;
+    const Access* field;
+    py::list values;
+  };
+  std::vector<Column> table;
+  for (const auto& [name, values] : columns)
+    table.push_back({name, &access(name.cast<std::string>()), values.cast<py::list>()});
+
+  std::vector<SamplingParams> all(own.size());
+  for (std::size_t row = 0; row < all.size(); ++row) {
+    SamplingParams& params = all[row];
+    const py::dict fields = own[row];
+    const auto set = [&](const Access& field, const py::object& value) {
+      if (!value.is_none()) field.read(value, params);
+    };
+    const auto refusal = refusal_of([&] {
+      for (const auto& [name, value] : fields)
+        set(access(name.cast<std::string>()), py::reinterpret_borrow<py::object>(value));
+      for (const auto& [name, field, values] : table) {
+        if (fields.empty() || !fields.contains(name)) set(*field, values[row]);
+      }
+      params.validate();
+    });
+    if (!refusal) continue;
+    failed_rows[static_cast<int>(row)] = *refusal;
+    params = {};
+    if (fields.contains("logprobs")) {
+      set(access("logprobs"), fields["logprobs"]);
+    } else if (columns.contains("logprobs")) {
+      set(access("logprobs"), py::list(columns["logprobs"])[row]);
+    }
+  }
+  return all;
+}
 
 void bind_params(py::module_& module) {
   py::class_<SamplingParams>(module, "Params", owns_processors())

@@ -3,6 +3,8 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "bindings/module.h"
 
 namespace samedraw::python {
@@ -13,16 +15,10 @@ std::vector<TokenIds> lists_from(py::handle lists, const char* name, bool prompt
   return token_lists_from(lists, {name, "a list of token ids for each row"}, prompt);
 }
 
-OutputHandle sample_rows(const py::dict& runner_options, py::handle logits,
-                         const std::vector<const SamplingParams*>& params, py::handle prompts,
-                         py::handle outputs, py::handle positions, py::handle grammar_bitmask,
-                         py::handle logprobs_width, py::handle failed_rows) {
-  RunnerConfig config = config_from(runner_options);
-  const auto rows = logits_from(logits, config.device, config.vocab_size);
-  const auto grammar = ints_from(grammar_bitmask, "grammar_bitmask", config.device, false);
+SampleOptions options_from(py::handle prompts, py::handle outputs, py::handle positions,
+                           py::handle logprobs_width, py::handle failed_rows) {
   SampleOptions options{.prompt_token_ids = lists_from(prompts, "prompt_token_ids", true),
-                        .output_token_ids = lists_from(outputs, "output_token_ids", false),
-                        .grammar_bitmask = grammar.view};
+                        .output_token_ids = lists_from(outputs, "output_token_ids", false)};
   if (!positions.is_none()) {
     const Name name{"positions", "a list of integers in [0, 2^32)"};
     for (const py::handle item : items_from(positions, name)) {
@@ -41,14 +37,62 @@ OutputHandle sample_rows(const py::dict& runner_options, py::handle logits,
       options.failed_rows[int32_from(pair[0], "each of failed_rows")] = text_from(pair[1], name);
     }
   }
-  config.stream = current_stream(config.device);
-  const auto guard = select_device(config.device);
-  const py::gil_scoped_release no_gil;
-  return sample(std::move(config), rows.view, params, options);
+  return options;
+}
+
+// The arguments of a call that say where it runs, and its tensors there.
+struct Call {
+  Call(const py::dict& runner_options, py::handle given_logits, py::handle grammar_bitmask)
+      : config(config_from(runner_options)),
+        logits(logits_from(given_logits, config.device, config.vocab_size)),
+        grammar(ints_from(grammar_bitmask, "grammar_bitmask", config.device, false)) {}
+
+  OutputHandle run(std::span<const SamplingParams* const> params, SampleOptions options) {
+    options.grammar_bitmask = grammar.view;
+    config.stream = current_stream(config.device);
+    const auto guard = select_device(config.device);
+    const py::gil_scoped_release no_gil;
+    return sample(config, logits.view, params, options);
+  }
+
+  RunnerConfig config;
+  Held<Logits> logits;
+  Held<IntMatrix> grammar;
+};
+
+OutputHandle sample_rows(const py::dict& runner_options, py::handle logits,
+                         const std::vector<const SamplingParams*>& params, py::handle prompts,
+                         py::handle outputs, py::handle positions, py::handle grammar_bitmask,
+                         py::handle logprobs_width, py::handle failed_rows) {
+  Call call(runner_options, logits, grammar_bitmask);
+  return call.run(params, options_from(prompts, outputs, positions, logprobs_width, failed_rows));
+}
+
+// An engine that schedules ahead leaves -1 in an output for a token that is still in flight.
+void drop_placeholders(TokenIds& output) {
+  if (std::ranges::count(output, -1) > 0) std::erase_if(output, [](int id) { return id < 0; });
+}
+
+// For an engine's batch, whose parameters come by field. It makes no Python object for a row.
+OutputHandle sample_columns(const py::dict& runner_options, py::handle logits,
+                            const py::dict& columns, const py::list& own, py::handle prompts,
+                            py::handle outputs, py::handle positions, py::handle grammar_bitmask,
+                            py::handle failed_rows) {
+  Call call(runner_options, logits, grammar_bitmask);
+  SampleOptions options = options_from(prompts, outputs, positions, py::none(), failed_rows);
+  std::ranges::for_each(options.output_token_ids, drop_placeholders);
+  const std::vector<SamplingParams> params = params_from_columns(columns, own, options.failed_rows);
+  std::vector<const SamplingParams*> each;
+  each.reserve(params.size());
+  for (const SamplingParams& one : params) each.push_back(&one);
+  return call.run(each, std::move(options));
 }
 
 }  // namespace
 
-void bind_stateless(py::module_& module) { module.def("sample", sample_rows); }
+void bind_stateless(py::module_& module) {
+  module.def("sample", sample_rows);
+  module.def("sample_columns", sample_columns);
+}
 
 }  // namespace samedraw::python

@@ -65,6 +65,22 @@ std::optional<TokenIds> ids_in_buffer(py::handle value, Name name, bool prompt) 
                 name, prompt);
 }
 
+// Empty unless `value` is a plain list of plain ints that fit. Reading those runs no Python code,
+// so the list cannot change meanwhile, and needs no copy.
+std::optional<TokenIds> ids_in_list(py::handle value) {
+  if (!PyList_CheckExact(value.ptr())) return {};
+  TokenIds ids(PyList_GET_SIZE(value.ptr()));
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    PyObject* item = PyList_GET_ITEM(value.ptr(), i);
+    if (!PyLong_CheckExact(item)) return {};
+    int overflow = 0;
+    const Int id = PyLong_AsLongAndOverflow(item, &overflow);
+    if (overflow != 0 || !std::in_range<std::int32_t>(id)) return {};
+    ids[i] = static_cast<std::int32_t>(id);
+  }
+  return ids;
+}
+
 }  // namespace
 
 std::int32_t token_id_from(py::handle value, Name name) {
@@ -75,6 +91,7 @@ std::int32_t token_id_from(py::handle value, Name name) {
 
 TokenIds token_ids_from(py::handle value, Name name, bool prompt) {
   if (value.is_none()) return {};
+  if (auto ids = ids_in_list(value)) return *std::move(ids);
   if (auto ids = ids_in_buffer(value, name, prompt)) return *std::move(ids);
   if (is_tensor(value)) {
     if (const auto array = int_array_from(value, name.name))

@@ -82,8 +82,11 @@ bool bool_from(py::handle value, Name name) {
 
 Seed seed_from(py::handle value, Name name) {
   const py::object index = index_from(value, name);
-  if (index < py::int_(INT64_MIN) || index > py::int_(UINT64_MAX)) name.wrong_value(value);
-  return index < py::int_(0) ? Seed{index.cast<std::int64_t>()} : Seed{index.cast<std::uint64_t>()};
+  int overflow = 0;
+  const Int seed = PyLong_AsLongLongAndOverflow(index.ptr(), &overflow);
+  if (overflow == 0) return seed;
+  if (overflow < 0 || index > py::int_(UINT64_MAX)) name.wrong_value(value);
+  return index.cast<std::uint64_t>();
 }
 
 py::object seed_to_python(Seed seed) {

@@ -56,7 +56,7 @@ bool finite_in_fp32(double x) { return std::isfinite(static_cast<float>(x)); }
 
 class Checker {
  public:
-  Checker(const Field& field, std::optional<int> vocab_size)
+  Checker(const Field& field, const std::optional<int>& vocab_size)
       : field_(field), vocab_size_(vocab_size) {}
 
   void check(bool /*any*/) const {}
@@ -153,8 +153,8 @@ class Checker {
                            value);
   }
 
-  Field field_;
-  std::optional<int> vocab_size_;
+  const Field& field_;
+  const std::optional<int>& vocab_size_;
 };
 
 }  // namespace

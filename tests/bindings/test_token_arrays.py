@@ -16,6 +16,8 @@ TORCH_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "
 FORMS = {
     **{f"numpy {name}": np.array(IDS, name) for name in NUMPY_TYPES},
     **{f"torch {name}": torch.tensor(IDS, dtype=getattr(torch, name)) for name in TORCH_TYPES},
+    "a list": IDS,
+    "a list of mixed types": [*IDS[:-1], np.int16(IDS[-1])],
     "reversed": np.array(IDS[::-1])[::-1],
     "a field of records": np.array([(0, i) for i in IDS], "i1, i4")["f1"],
     "array.array": array.array("H", IDS),
@@ -33,7 +35,7 @@ def test_every_integer_type_and_stride_gives_the_same_ids(form):
     assert read(FORMS[form]) == IDS
 
 
-@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
 def test_an_id_beyond_32_bits_does_not_wrap_into_the_vocabulary(convert):
     with pytest.raises(ValueError, match="has token id 4294967297,"):
         read(convert([1, 2**32 + 1]))
@@ -42,7 +44,7 @@ def test_an_id_beyond_32_bits_does_not_wrap_into_the_vocabulary(convert):
     assert out.tolists().logprobs[0][0].top == [(0, 1), (1, 1), (2, 0.5)]
 
 
-NOT_IDS = [np.ones(2), np.ones(2, bool), np.ones((2, 2), int), np.array(1), b"ab"]
+NOT_IDS = [[1, True], np.ones(2), np.ones(2, bool), np.ones((2, 2), int), np.array(1), b"ab"]
 NOT_IDS += [torch.ones(2), torch.ones(2, dtype=torch.bool), np.ma.array([1, 2], mask=[0, 1])]
 
 

@@ -342,3 +342,97 @@ def test_it_imports_none_of_v1s_sampling_modules():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert result.stdout.splitlines()[-1] == "[]"
+
+
+def penalised(prompts, outputs, **fields):
+    num_rows = len(outputs)
+    return metadata(
+        num_rows,
+        no_penalties=False,
+        repetition_penalties=torch.full((num_rows,), 2.0),
+        frequency_penalties=torch.ones(num_rows),
+        presence_penalties=torch.zeros(num_rows),
+        prompt_token_ids=prompts,
+        output_token_ids=outputs,
+        max_num_logprobs=-1,
+        **fields,
+    )
+
+
+def test_rows_may_move_and_their_lists_may_change_in_place_between_calls():
+    bias = type("LogitBiasLogitsProcessor", (), {"biases": {0: {3: 2.0}}})()
+    batch = penalised(torch.tensor([[0], [1]]), [[2], []], logitsprocs=SimpleNamespace(all=[bias]))
+    sampler = Sampler("processed_logits")
+
+    def values():
+        return sampler(torch.full((2, 4), 4.0), batch).logprobs_tensors.logprobs.tolist()
+
+    assert values() == [[2, 4, 1, 6], [4, 2, 4, 4]]
+    batch.output_token_ids[0][0] = 1
+    batch.output_token_ids.reverse()
+    batch.prompt_token_ids[1, 0] = 3
+    bias.biases[0][3] = 1.0
+    batch.temperature[1] = 0.5
+    assert values() == [[2, 4, 4, 5], [8, 2, 8, 4]]
+
+
+def test_each_row_has_its_own_values_and_a_requests_controls_replace_them():
+    temperatures, top_ps = torch.linspace(0.5, 2, 8), torch.linspace(0.2, 0.9, 8)
+    given = [{"temperature": t, "top_p": p} for t, p in zip(temperatures, top_ps, strict=True)]
+    controls = [{"top_p": 0.95} if i % 3 == 0 else {} for i in range(8)]
+    top_ps = top_ps.where(torch.arange(8) != 3, 7)  # This bad value is never read.
+    batch = metadata(8, temperature=temperatures, top_p=top_ps, max_num_logprobs=2)
+    requests = [request(seed=i, extra_args=controls[i]) for i in range(8)]
+    out = Sampler("processed_logprobs")(random_logits(8), batch, requests=requests)
+
+    report = {"logprobs": 2, "logprobs_mode": "processed_logprobs"}
+    params = [samedraw.SamplingParams(seed=i, **given[i] | controls[i] | report) for i in range(8)]
+    expected = samedraw.sample(random_logits(8), params, [[1]] * 8)
+    assert torch.equal(out.sampled_token_ids, expected.sampled_token_ids)
+    assert torch.equal(out.logprobs_tensors.logprobs, expected.logprobs_tensors.logprobs)
+
+
+def test_fresh_seeds_are_one_draw_for_the_batch_and_one_from_each_generator():
+    def generator():
+        return torch.Generator().manual_seed(5)
+
+    logits = torch.zeros(4, 5000)
+    torch.manual_seed(1)
+    batch = metadata(4, generators={2: generator()})
+    out = Sampler()(logits, batch, seeds=[None, 9, None, -1], positions=[0] * 4)
+    torch.manual_seed(1)
+    seeds = torch.randint(2**63 - 1, (4,)).tolist()
+    seeds[1:3] = 9, torch.randint(2**63 - 1, (), generator=generator()).item()
+    params = [samedraw.SamplingParams(seed=seed) for seed in seeds]
+    expected = samedraw.sample(logits, params, positions=[0] * 4)
+    assert torch.equal(out.sampled_token_ids, expected.sampled_token_ids)
+
+
+@pytest.mark.parametrize("seed", [1.5, 2**64, -(2**63) - 1])
+def test_a_row_with_a_bad_seed_fails_alone_and_keeps_its_columns_of_logprobs(log, seed):
+    batch = metadata(2, max_num_logprobs=3, logprob_token_ids={1: [4]})
+    out = Sampler()(random_logits(2), batch, seeds=[seed, 2**64 - 1], positions=[0, 0])
+    assert out.num_sampled.tolist() == [0, 1]
+    assert out.logprobs_tensors.logprobs.shape == (2, 4)
+    assert "placeholder: seed must be a 64-bit integer" in log.getvalue()
+
+
+def test_a_negative_id_that_is_no_token_in_flight_is_refused():
+    with pytest.raises(ValueError, match="output_token_ids has token id -2"):
+        Sampler()(random_logits(1), penalised(torch.tensor([[0]]), [[-2]]))
+
+
+def test_a_step_makes_no_more_python_calls_for_more_rows():
+    def calls(num_rows):
+        prompts, outputs = torch.zeros(num_rows, 9, dtype=torch.long), [[1, 2]] * num_rows
+        batch = penalised(prompts, outputs, temperature=torch.linspace(0.5, 1, num_rows))
+        sampler, logits, events = Sampler(), random_logits(num_rows), []
+        sampler(logits, batch)
+        sys.setprofile(lambda _frame, event, _argument: events.append(event))
+        try:
+            sampler(logits, batch)
+        finally:
+            sys.setprofile(None)
+        return events.count("call")
+
+    assert calls(64) <= calls(2)

@@ -140,6 +140,18 @@ def sample(
     failed_rows: object,
     /,
 ) -> Output: ...
+def sample_columns(
+    options: dict[str, Any],
+    logits: Tensor,
+    columns: dict[str, list[Any]],
+    own: list[dict[str, Any]],
+    prompts: object,
+    outputs: object,
+    positions: object,
+    grammar_bitmask: Tensor | None,
+    failed_rows: object,
+    /,
+) -> Output: ...
 def score(
     options: dict[str, Any],
     blocks: list[Tensor],

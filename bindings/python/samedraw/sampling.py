@@ -47,11 +47,7 @@ def sample(
         failed_rows: Rows to end as `Runner.fail_request` would, each with its message.
         **options: Further arguments of `Runner`, such as `eos_token_ids`.
     """
-    if not isinstance(logits, Tensor):
-        raise TypeError(f"logits must be a torch.Tensor, got {type(logits).__name__}")
-    logits = _C.plain_tensor(logits, "logits")
-    if logits.dim() != 2:
-        raise ValueError(f"logits must have 2 dimensions, got shape {list(logits.shape)}")
+    logits = plain_logits(logits)
     each = params if isinstance(params, Sequence) else [params]
     if each is params and len(each) != len(logits):
         raise ValueError(f"params has {len(each)} entries, but logits has {len(logits)} rows")
@@ -71,6 +67,16 @@ def sample(
     for row in _first_draws(each, prompt_token_ids, output_token_ids, positions):
         watch.add(*row)
     return Output(native)
+
+
+def plain_logits(logits: Tensor) -> Tensor:
+    """Return the matrix whose shape and device a stateless call takes."""
+    if not isinstance(logits, Tensor):
+        raise TypeError(f"logits must be a torch.Tensor, got {type(logits).__name__}")
+    logits = _C.plain_tensor(logits, "logits")
+    if logits.dim() != 2:
+        raise ValueError(f"logits must have 2 dimensions, got shape {list(logits.shape)}")
+    return logits
 
 
 def _first_draws(

@@ -1,4 +1,4 @@
-"""Read V1's `SamplingMetadata` as one `SamplingParams` per row.
+"""Read V1's `SamplingMetadata` as columns of `SamplingParams`' fields.
 
 Only attributes and class names are used, so a plugin's own copy of these classes works too.
 """
@@ -6,7 +6,6 @@ Only attributes and class names are used, so a plugin's own copy of these classe
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,19 +18,36 @@ _PENALTIES = {
 }
 # vLLM accepts any positive double for these, which its fp32 tensors may hold as 0 or inf.
 _POSITIVE = ("top_p", "repetition_penalty")
-_FP32 = torch.finfo(torch.float32)
+_TINY, _HUGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 _KNOWN_PROCESSORS = ("LogitBiasLogitsProcessor", "MinPLogitsProcessor", "MinTokensLogitsProcessor")
 
 
-@dataclass
-class Row:
-    """A row's fields, and as much of its history as they need."""
+class Batch:
+    """The rows' fields, and as much of their histories as those need.
 
-    fields: dict[str, Any] = field(default_factory=dict)
-    prompt: Sequence[int] = ()
-    output: Sequence[int] = ()
-    position: int = 0
-    refusal: str | None = None
+    The extension reads these as they are, since a `SamplingParams` takes as long to make as a row
+    does to sample. Nothing is kept between steps, so rows may move and lists may change.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.columns: dict[str, list[Any]] = {}
+        """For some fields, every row's value."""
+        self.own: list[dict[str, Any]] = [{} for _ in range(size)]
+        """Each row's other fields. These take precedence."""
+        self.prompts: list[Any] = [None] * size
+        self.outputs: list[Sequence[int] | None] = [None] * size
+        """These may have -1 for tokens in flight, which the extension drops."""
+        self.positions = [0] * size
+        self.refusals: dict[int, str] = {}
+
+    def add_column(self, name: str, values: list[Any]) -> None:
+        """Set a field in every row. `values` may go on past the last row."""
+        if len(values) < self.size:
+            raise ValueError(f"logits has {self.size} rows, but {name} has {len(values)} entries")
+        if name in _POSITIVE:
+            values = [_TINY if x < _TINY else _HUGE if x > _HUGE else x for x in values]
+        self.columns[name] = values[: self.size]
 
 
 def unreadable_part(metadata: Any, *, has_requests: bool) -> str | None:
@@ -55,23 +71,24 @@ def read_markers(metadata: Any) -> dict[str, Any]:
     }
 
 
-def read_rows(metadata: Any, requests: Sequence[Any], *, after_drafts: bool) -> list[Row]:
+def read_batch(metadata: Any, requests: Sequence[Any], *, after_drafts: bool) -> Batch:
     """Describe each row. With `after_drafts`, a row's drafts count as its output.
 
     A row that has a request takes its history and position from there.
     """
-    rows = [Row() for _ in requests]
+    batch = Batch(len(requests))
     if metadata.all_greedy:
-        _spread(rows, "temperature", [0.0] * len(rows))
+        batch.add_column("temperature", [0.0] * batch.size)
     else:
-        _spread(rows, "temperature", metadata.temperature.clamp(min=0).tolist())
+        temperatures = metadata.temperature.tolist()
+        batch.add_column("temperature", [0.0 if x < 0.0 else x for x in temperatures])
         for name in ("top_k", "top_p"):
             if (values := getattr(metadata, name)) is not None:
-                _spread(rows, name, values.tolist())
-    _read_history(rows, metadata, requests, after_drafts=after_drafts)
+                batch.add_column(name, values.tolist())
+    _read_history(batch, metadata, requests, after_drafts=after_drafts)
     for processor in metadata.logitsprocs.all:
-        _read_processor(rows, processor)
-    return rows
+        _read_processor(batch, processor)
+    return batch
 
 
 def read_bitmask(metadata: Any, logits: torch.Tensor) -> torch.Tensor | None:
@@ -84,56 +101,53 @@ def read_bitmask(metadata: Any, logits: torch.Tensor) -> torch.Tensor | None:
     return torch.from_numpy(words).to(logits.device)
 
 
-def _spread(rows: list[Row], name: str, values: Sequence[Any]) -> None:
-    if len(values) < len(rows):
-        raise ValueError(f"logits has {len(rows)} rows, but {name} has {len(values)} entries")
-    for row, value in zip(rows, values, strict=False):
-        row.fields[name] = min(max(value, _FP32.tiny), _FP32.max) if name in _POSITIVE else value
-
-
 def _read_history(
-    rows: list[Row], metadata: Any, requests: Sequence[Any], *, after_drafts: bool
+    batch: Batch, metadata: Any, requests: Sequence[Any], *, after_drafts: bool
 ) -> None:
-    readers = set(metadata.bad_words_token_ids)
+    bad_words = metadata.bad_words_token_ids
+    readers = set(bad_words)
     if not metadata.no_penalties:
         for name, (attribute, off) in _PENALTIES.items():
-            _spread(rows, name, getattr(metadata, attribute).tolist())
-            readers.update(i for i, row in enumerate(rows) if row.fields[name] != off)
+            batch.add_column(name, getattr(metadata, attribute).tolist())
+            readers.update([i for i, value in enumerate(batch.columns[name]) if value != off])
     drafts = metadata.spec_token_ids if after_drafts else None
     for i, request in enumerate(requests):
         if request is not None:
-            length = len(request.prompt_token_ids or ()) + len(request.output_token_ids)
-            rows[i].position = max(0, length + len(drafts[i] if drafts else ()) - 1)
-            params = request.sampling_params
+            prompt, params = request.prompt_token_ids, request.sampling_params
+            length = len(prompt or ()) + len(request.output_token_ids)
+            if drafts:
+                length += len(drafts[i])
+            batch.positions[i] = length - 1 if length else 0
             if params.extra_args or params.thinking_token_budget is not None:
-                rows[i].prompt = request.prompt_token_ids or ()
+                batch.prompts[i] = prompt or None
                 readers.add(i)
     for i in readers:
-        row, request = rows[i], requests[i]
+        request = requests[i]
         output = metadata.output_token_ids[i] if request is None else request.output_token_ids
-        if drafts:
-            output = [*output, *drafts[i]]
-        if words := metadata.bad_words_token_ids.get(i):
+        batch.outputs[i] = output = [*output, *drafts[i]] if drafts else output
+        if words := bad_words.get(i):
             # Async scheduling leaves -1 for a token in flight, and no longer word can span that.
-            row.fields["bad_words_token_ids"] = [
+            batch.own[i]["bad_words_token_ids"] = [
                 word for word in words if len(word) == 1 or -1 not in output[1 - len(word) :]
             ]
-        row.output = [token for token in output if token >= 0] if -1 in output else output
-        if row.fields.get("repetition_penalty", 1.0) != 1.0 and not len(row.prompt):
-            # Its padding is past the vocabulary.
-            row.prompt = metadata.prompt_token_ids[i].tolist()
+    penalties = enumerate(batch.columns.get("repetition_penalty", ()))
+    if lacking := [i for i, penalty in penalties if penalty != 1.0 and batch.prompts[i] is None]:
+        # Its padding is past the vocabulary. A row is cheaper to take from NumPy than from torch.
+        prompts = metadata.prompt_token_ids
+        prompts = prompts.numpy(force=True) if isinstance(prompts, torch.Tensor) else prompts
+        for i in lacking:
+            batch.prompts[i] = prompts[i]
 
 
-def _read_processor(rows: list[Row], processor: Any) -> None:
+def _read_processor(batch: Batch, processor: Any) -> None:
     name = type(processor).__name__
     if name == "MinPLogitsProcessor" and processor.min_p_count:
-        _spread(rows, "min_p", processor.min_p_cpu[: len(rows)].tolist())
+        batch.add_column("min_p", processor.min_p_cpu[: batch.size].tolist())
     elif name == "LogitBiasLogitsProcessor":
         for i, biases in processor.biases.items():
-            rows[i].fields["logit_bias"] = biases
+            batch.own[i]["logit_bias"] = biases
     elif name == "MinTokensLogitsProcessor":
         # The processor lists a row only for as long as its output is too short.
         for i, (_, _, stop_token_ids, *_) in processor.min_toks.items():
-            rows[i].fields.update(
-                min_tokens=len(rows[i].output) + 1, stop_token_ids=[*stop_token_ids]
-            )
+            length = 0 if (output := batch.outputs[i]) is None else len(output)
+            batch.own[i].update(min_tokens=length + 1, stop_token_ids=[*stop_token_ids])

@@ -6,19 +6,19 @@ import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from vllm.v1 import outputs
 
 import samedraw
+from samedraw import _C, Output
+from samedraw.runner import runner_options
+from samedraw.sampling import plain_logits
 from samedraw.vllm.logprobs import score, to_tensors
-from samedraw.vllm.metadata import Row, read_bitmask, read_markers, read_rows, unreadable_part
+from samedraw.vllm.metadata import Batch, read_batch, read_bitmask, read_markers, unreadable_part
 from samedraw.vllm.params import EXTRAS
 from samedraw.vllm.support import logger
-
-if TYPE_CHECKING:
-    from samedraw import Output
 
 _SEED_LIMIT = 2**63 - 1
 
@@ -82,41 +82,34 @@ class Sampler(torch.nn.Module):
         metadata, num_rows = sampling_metadata, logits.shape[0]
         if (seeds is None) != (positions is None):
             raise ValueError("seeds and positions must be given together")
-        states = _per_row("requests", requests, num_rows, None)
+        states = [None] * num_rows if requests is None else _per_row("requests", requests, num_rows)
         markers = {} if requests is None else read_markers(metadata)
         if (part := unreadable_part(metadata, has_requests=requests is not None)) is not None:
             arguments = (logits, metadata, predict_bonus_token, logprobs_mode_override)
             return _after_fallback(self._fallback(part)(*arguments), states, part)
 
-        rows = read_rows(metadata, states, after_drafts=predict_bonus_token)
-        if seeds is None:
+        batch = read_batch(metadata, states, after_drafts=predict_bonus_token)
+        if seeds is not None:
+            seeds = _per_row("seeds", seeds, num_rows)
+        elif requests is not None:
             seeds = [None if state is None else state.sampling_params.seed for state in states]
-            positions = [row.position for row in rows]
-        _set_seeds(rows, _per_row("seeds", seeds, num_rows, None), metadata.generators)
+        batch.columns["seed"] = _with_fresh_seeds(seeds, num_rows, metadata.generators)
         mode, top_n = logprobs_mode_override or self.logprobs_mode, metadata.max_num_logprobs
         # The rejection sampler asks with -1 for whole rows by id, and raw logits need no work.
         wants_own_logits = top_n == -1 and mode == "raw_logits"
         named = {} if top_n == -1 else getattr(metadata, "logprob_token_ids", None) or {}
-        for i, row in enumerate(rows):
-            row.fields.update(logprobs_mode=mode, logprobs=None if wants_own_logits else top_n)
-            if i in named:
-                row.fields.update(logprobs=0, logprob_token_ids=named[i])
-        self._add_controls(rows, states, logits.shape[1], markers)
+        batch.columns["logprobs_mode"] = [mode] * num_rows
+        batch.columns["logprobs"] = [None if wants_own_logits else top_n] * num_rows
+        for i, token_ids in named.items():
+            if 0 <= i < num_rows:
+                batch.own[i].update(logprobs=0, logprob_token_ids=token_ids)
+        self._add_controls(batch, [] if requests is None else states, logits.shape[1], markers)
         if logprobs_mode_override or top_n == -1:  # vLLM itself reads these values.
-            for row in rows:
-                row.fields["logprobs_mode"] = mode
-        params = [_params(row) for row in rows]
-        out = samedraw.sample(
-            logits,
-            params,
-            [row.prompt for row in rows],
-            [row.output for row in rows],
-            _per_row("positions", positions, num_rows, 0),
-            grammar_bitmask=read_bitmask(metadata, logits),
-            failed_rows={i: row.refusal for i, row in enumerate(rows) if row.refusal is not None},
-            stop=False,
-            **markers,
-        )
+            for fields in batch.own:
+                fields.pop("logprobs_mode", None)
+        if positions is not None:
+            batch.positions = _per_row("positions", positions, num_rows)
+        out = _sample(logits, batch, read_bitmask(metadata, logits), markers)
 
         if top_n == -1:
             values = (
@@ -126,29 +119,31 @@ class Sampler(torch.nn.Module):
         else:
             table = to_tensors(out, max(map(len, named.values()), default=0))
         # Reading the metadata has made the host wait for the device already.
-        if not out.num_sampled.all():
+        num_sampled = out.num_sampled
+        if 0 in num_sampled.tolist():
             for row_name, cause in out.tolists().errors.items():
                 _log_failure(int(row_name), states, cause)
-        return SamplerOutput(out.sampled_token_ids, table, out.num_sampled)
+        return SamplerOutput(out.sampled_token_ids, table, num_sampled)
 
     def _add_controls(
-        self, rows: list[Row], states: list[Any], vocab_size: int, markers: dict[str, Any]
+        self, batch: Batch, states: list[Any], vocab_size: int, markers: dict[str, Any]
     ) -> None:
         """Add what the metadata lacks. A request's `extra_args` are read once, not each step."""
-        known, self._controls = self._controls, {}
-        for row, state in zip(rows, states, strict=True):
+        known = self._controls.copy()
+        self._controls.clear()  # A module is slow to set an attribute.
+        for i, state in enumerate(states):
             if state is None:
                 continue
             if markers:
-                row.fields["thinking_token_budget"] = state.sampling_params.thinking_token_budget
+                batch.own[i]["thinking_token_budget"] = state.sampling_params.thinking_token_budget
             if not (given := state.sampling_params.extra_args):
                 continue
             entry = known.get(id(given)) or (given, self._read(given, vocab_size, markers))
             _, controls = self._controls[id(given)] = entry
             if isinstance(controls, str):
-                row.refusal = controls
+                batch.refusals[i] = controls
             else:
-                row.fields = EXTRAS.merge(row.fields, controls)
+                batch.own[i] = EXTRAS.merge(batch.own[i], controls)
 
     def _read(self, given: Any, vocab_size: int, markers: dict[str, Any]) -> dict[str, Any] | str:
         """Return the fields that `extra_args` sets, or why it is refused."""
@@ -205,32 +200,36 @@ def _log_failure(row: int, states: list[Any], cause: str) -> None:
     logger.error("Row %d%s failed, and its token id is a placeholder: %s", row, whose, cause)
 
 
-def _params(row: Row) -> samedraw.SamplingParams:
-    """Return a row's parameters, or note its refusal. An exception would end the engine."""
-    try:
-        return samedraw.SamplingParams(**row.fields)
-    except (TypeError, ValueError) as error:
-        row.refusal = str(error)
-        return samedraw.SamplingParams(logprobs=row.fields["logprobs"])
+def _sample(
+    logits: torch.Tensor, batch: Batch, bitmask: torch.Tensor | None, markers: dict[str, Any]
+) -> Output:
+    """A row with a bad value fails alone. An exception would end the engine."""
+    logits = plain_logits(logits)
+    device = "cpu" if logits.is_cpu else logits.device  # torch is slow to name a device.
+    # Every row has a seed, so the runner needs no entropy.
+    options = runner_options(logits.shape[1], device=device, seed=0, stop=False, **markers)
+    rows = (batch.columns, batch.own, batch.prompts, batch.outputs, batch.positions)
+    return Output(_C.sample_columns(options, logits, *rows, bitmask, batch.refusals))
 
 
-def _per_row(name: str, values: Any, num_rows: int, default: int | None) -> list[Any]:
-    if values is None:
-        return [default] * num_rows
+def _per_row(name: str, values: Any, num_rows: int) -> list[Any]:
     if len(values) != num_rows:
         raise ValueError(f"logits has {num_rows} rows, but {name} has {len(values)} entries")
     return list(values.tolist() if isinstance(values, torch.Tensor) else values)
 
 
-def _set_seeds(rows: list[Row], seeds: list[int | None], generators: dict[int, Any]) -> None:
+def _with_fresh_seeds(
+    seeds: Sequence[int | None] | None, num_rows: int, generators: dict[int, Any]
+) -> list[Any]:
     # vLLM seeds torch's default generator alike on all tensor-parallel ranks.
-    fresh = torch.randint(_SEED_LIMIT, (len(rows),), device="cpu").tolist()
+    fresh = torch.randint(_SEED_LIMIT, (num_rows,), device="cpu").tolist()
     for i, generator in generators.items():
         fresh[i] = torch.randint(
             _SEED_LIMIT, (), generator=generator, device=generator.device
         ).item()
-    for row, seed, fresh_seed in zip(rows, seeds, fresh, strict=True):
-        row.fields["seed"] = fresh_seed if seed in (None, -1) else seed
+    if seeds is None:
+        return fresh
+    return [new if seed in (None, -1) else seed for seed, new in zip(seeds, fresh, strict=True)]
 
 
 def _by_id(out: Output, logits: torch.Tensor) -> torch.Tensor:
