@@ -2,8 +2,10 @@
 # shellcheck shell=bash
 
 failed=()
+skipped=()
 
 # lane COMMAND...: runs and times it. Within a function that it calls, the first error still ends it.
+# A status of 77 means that it cannot run here, and has said why.
 lane() {
   local start=$SECONDS status
   echo "== $*"
@@ -14,11 +16,16 @@ lane() {
   )
   status=$?
   set -e
-  [[ $status -eq 0 ]] || failed+=("$*")
+  case $status in
+    0) ;;
+    77) skipped+=("$*") ;;
+    *) failed+=("$*") ;;
+  esac
   echo "== $*: $((SECONDS - start)) s"
 }
 
 finish_lanes() {
+  [[ ${#skipped[@]} -eq 0 ]] || printf 'Skipped: %s\n' "${skipped[@]}" >&2
   [[ ${#failed[@]} -gt 0 ]] || return 0
   printf 'Failed: %s\n' "${failed[@]}" >&2
   return 1

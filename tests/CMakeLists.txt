@@ -78,4 +78,5 @@ if(SAMEDRAW_PYTHON)
 endif()
 
 add_subdirectory(fuzz)
+add_subdirectory(instructions)
 add_subdirectory(cuda)

@@ -69,6 +69,18 @@ jobs:
           name: wheels-${{ matrix.runner }}
           path: dist/*.whl
 
+  # The record is for Debian 12's compiler, so .ci/run skips this on Ubuntu.
+  instructions:
+    name: ci/instructions.py
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/packages g++ make git python3-dev python3-venv libgtest-dev libgmock-dev
+      - run: make build
+      - run: .venv/bin/python ci/instructions.py build/dev
+
   cuda:
     name: ci/preset cuda
     runs-on: ubuntu-24.04
