@@ -41,15 +41,22 @@ class MassEstimate {
     return fabsf(scale.top) * rate_ < kMostBits - 64 && scale.floor > kLowestLogit + 512;
   }
 
-  [[nodiscard]] SAMEDRAW_DEVICE Mass mass_of(const StripMass& strip, float top) const {
-    const float bits = fmaxf(__builtin_fmaf(-top, rate_, strip.exponent), -100);
-    return truncate_term(strip.sum * kScale * Scale{.slope = 1}.weight(bits));
+  // The mass that 1 stands for in a sum of terms with this exponent. It is infinite if edits have
+  // lowered the top so far that such a sum cannot be trusted.
+  [[nodiscard]] SAMEDRAW_DEVICE float unit(float exponent, float top) const {
+    const float bits = fmaxf(__builtin_fmaf(-top, rate_, exponent), -100);
+    Scale in_bits{};
+    in_bits.slope = 1;
+    return bits > 12 ? kInfinity : kScale * in_bits.weight(bits);
   }
 
-  // `total` is the sum of `mass_of` for a row of `size` tokens. The relative margin covers the
-  // cubic and the rounding, and the other one the truncation of each mass.
-  SAMEDRAW_DEVICE static MassBounds bounds(Mass total, int size) {
-    const Mass margin = (total >> 13) + size;
+  // From the masses of a row of `size` tokens. A token's term is the same wherever it is
+  // summed, so the cubic's error cancels in what was `removed`. The other two margins cover the
+  // rounding of the sums and the truncation of each mass.
+  SAMEDRAW_DEVICE static MassBounds bounds(Mass unedited, Mass removed, Mass added, int size) {
+    const Mass total = unedited + added - lesser(removed, unedited);
+    const Mass margin = (total >> 13) + ((unedited + added) >> 16) + 4 * size;
+    if (margin > total / 16) return {};
     return {total - margin, total + margin};
   }
 

@@ -181,10 +181,11 @@ SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
   if (!Team::join() || (has_parallel_rows(entry) && !hand_over(choice, entry))) return true;
   EntryStep step(team, job, entry, memory.assignment.entry,
                  Request(team, memory.slot, memory.state));
+  HandedOver handed_over;
   SAMEDRAW_NO_UNROLL
   while (step.wants_row()) {
     if (has_parallel_rows(entry)) {
-      choice = handed_over(entry, step.verified());
+      choice = handed_over.read(entry, step.verified());
     } else if (Team::kGeneral && step.verified() > 0) {
       choice = step.choose();
     }
@@ -254,11 +255,12 @@ SAMEDRAW_DEVICE void run_row(const StepJob& job, const Launch& launch, int row, 
 
 template <bool kMarked>
 SAMEDRAW_DEVICE void run_row(const ScoreJob& job, const Launch& launch, int row, int part) {
-  BlockTeam::assign(
-      job, *launch.workspace, nullptr,
-      {launch.vocab_size, launch.rows.first, row, row, part, launch.parts});
+  BlockTeam::assign(job, *launch.workspace, nullptr,
+                    {launch.vocab_size, launch.rows.first, row, row, part, launch.parts});
   sample_fast_if<ScoreJob, kMarked>(job.pass == ScorePass::whole_rows &&
-                                    job.kept.offsets == nullptr && !needs_long_lists(job.report), launch.vocab_size);
+                                        job.kept.offsets == nullptr &&
+                                        !needs_long_lists(job.report),
+                                    launch.vocab_size);
 }
 
 // The grid is rows by parts. With more rows than it has columns, a block takes several in turn.

@@ -3,8 +3,7 @@
 // totals and the others leave, so no block waits for another.
 #pragma once
 
-#include "sampling/cuda/estimate.h"
-#include "sampling/cuda/passes.h"
+#include "sampling/cuda/bounds.h"
 
 namespace samedraw::cuda {
 
@@ -43,9 +42,22 @@ SAMEDRAW_DEVICE bool hand_over(const Choice& choice, const Entry& entry) {
       entry.num_drafts + 1);
 }
 
-SAMEDRAW_DEVICE Choice handed_over(const Entry& entry, int row) {
-  return summary_of(static_cast<int>(entry.place.row) + row).partial_results().choice;
-}
+// Reads the published choices of an entry's rows in order, with a row for each lane in flight.
+class HandedOver {
+ public:
+  SAMEDRAW_DEVICE Choice read(const Entry& entry, int row) {
+    const int lane = row % kLanes;
+    if (lane == 0) {
+      const int own = lesser(row + lane_index(), entry.num_drafts);
+      own_ = summary_of(static_cast<int>(entry.place.row) + own).partial_results().choice;
+    }
+    return {__shfl_sync(kAllLanes, own_.token, lane), __shfl_sync(kAllLanes, own_.num_nans, lane),
+            static_cast<Fault>(__shfl_sync(kAllLanes, static_cast<int>(own_.fault), lane))};
+  }
+
+ private:
+  Choice own_;
+};
 
 SAMEDRAW_DEVICE Band band_with_mass(const Scale& scale) {
   return Band::everything().within(last_key(scale.floor), first_key(scale.top));
@@ -62,21 +74,6 @@ SAMEDRAW_DEVICE const SharedTotal* find_total(const Row& row, const Scale& scale
     }
   }
   return nullptr;
-}
-
-// `row` is the team's edited row. Logits processors may have put another in the estimated one's
-// place.
-SAMEDRAW_HOT_OUTLINE MassBounds estimated_total(const Row& row, Scale scale) {
-  const TeamMemory& memory = team_memory();
-  const MassEstimate estimate(scale.temperature);
-  if (row.data != memory.work.raw.data || memory.work.summary.num_nans > 0 ||
-      !estimate.covers(scale)) {
-    return {};
-  }
-  const StripMass* strips = summary_of(memory.summarized_row).strip_masses();
-  const Mass total = Block::sum(strips_for(row.size),
-                                [&](int i) { return estimate.mass_of(strips[i], scale.top); });
-  return MassEstimate::bounds(total, row.size);
 }
 
 SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entropy) {
@@ -129,7 +126,9 @@ class SharedRow {
 
   SAMEDRAW_DEVICE static MassBounds bound_total(const Row& row, const Scale& scale) {
     if (const SharedTotal* total = find_total(row, scale)) return {total->sums[0], total->sums[0]};
-    return team_memory().assignment.has_estimate ? estimated_total(row, scale) : MassBounds{};
+    const TeamMemory& memory = team_memory();
+    if (!memory.assignment.has_estimate) return {};
+    return estimated_total(row, summary_of(memory.summarized_row).strip_masses(), scale);
   }
 
  protected:

@@ -39,11 +39,11 @@ struct Assignment {
   int part;
   int parts;
   // What the row's summary holds.
-  bool has_noise;
-  bool has_masks;
-  bool has_estimate;
-  bool has_raw_total;
-  bool commits_alone;  // see `commit_untracked`
+  bool has_noise = false;
+  bool has_masks = false;
+  bool has_estimate = false;
+  bool has_raw_total = false;
+  bool commits_alone = false;  // see `commit_untracked`
 };
 
 // A cached sum over a whole row, which `tile_max` identifies: its mass, and with two `terms` also

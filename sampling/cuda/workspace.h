@@ -103,8 +103,9 @@ struct Workspace {
   Slices<Key> long_list;
 };
 
-// The rows that a pair of launches covers: `count` from `first` on. A job with more rows than have
-// summaries takes several pairs. Each samples the entries that start in its first `owned` rows.
+// The rows that a series of launches covers: `count` from `first` on. A job with more rows than
+// have summaries takes several series. Each samples the entries that start in its first `owned`
+// rows.
 struct RowRange {
   int first;
   int count;

@@ -56,9 +56,9 @@ bool is_untracked(const Slot& slot) {
 
 bool can_reject(const Slot& slot, const FilterUse& use) {
   const ReportOptions& report = slot.report;
-  const bool reads_kept = report.logprobs && (report.max_kept > 0 ||
-                                              report.mode == LogprobsMode::processed_logprobs ||
-                                              report.mode == LogprobsMode::processed_logits);
+  const bool reads_kept =
+      report.logprobs && (report.max_kept > 0 || report.mode == LogprobsMode::processed_logprobs ||
+                          report.mode == LogprobsMode::processed_logits);
   return use.only_top_p && !reads_kept && slot.filters.top_p_decay == 1 &&
          slot.filters.value(Stage::top_p) >= kLeastRejectingTopP;
 }
@@ -101,7 +101,8 @@ Plan plan_for(const Slot& slot) {
     plan.edited_temperature = filters.greedy ? 1 : filters.temperature;
   const bool sums_anyway = reports_whole_row || filters.dynatemp_range > 0 ||
                            (plan.raw_total && plan.edited_temperature == 1);
-  plan.estimated_total = plan.top_p_by_rejection && !plan.edits && !sums_anyway;
+  plan.estimated_total =
+      plan.top_p_by_rejection && !sums_anyway && !slot.has(Stage::thinking_token_budget);
   plan.edited_total = plan.edited_temperature != 0 && !plan.estimated_total;
   return plan;
 }

@@ -155,7 +155,8 @@ class Distribution {
 
   SAMEDRAW_TEAM void keep_mass(double share) {
     if constexpr (Team::kGeneral) {
-      const bool unsummed = total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
+      const bool unsummed =
+          total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
       if (unsummed && !infinite() && cut_in_head(share)) return;
       const Mass need = mass_for(share, total());
       take({band_, scale_, true}, need, total_);

@@ -38,7 +38,7 @@ function(add_harnessed name)
 endfunction()
 add_harnessed(harnessed_host ${SAMEDRAW_CUDA_HOST_SOURCES})
 add_harnessed(harnessed_kernels kernels.cpp)
-add_harnessed(cuda_parity_tests parity_test.cpp shards_test.cpp spread_test.cpp)
+add_harnessed(cuda_parity_tests estimate_test.cpp parity_test.cpp shards_test.cpp spread_test.cpp)
 target_link_libraries(cuda_parity_tests PUBLIC GTest::gmock)
 target_compile_options(cuda_parity_tests PRIVATE -O0 -Wno-missing-field-initializers)
 

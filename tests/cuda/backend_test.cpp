@@ -26,17 +26,20 @@ SamplingParams penalised() {
 
 using CudaBackend = harness::HarnessTest;
 
-TEST_F(CudaBackend, ASteadyStepIsOneCopyAndTwoLaunchesWithNoWaitOrAllocation) {
+TEST_F(CudaBackend, ASteadyStepIsOneCopyAndTwoOrThreeLaunchesWithNoWaitOrAllocation) {
   Twins twins(kVocab);
   twins.add("a", chat());
   twins.add("b", penalised());
   twins.add("c", {.logprobs = -1, .dry_multiplier = 1, .typical_p = 0.5});
   const TestLogits logits(3, kVocab, 0);
+  const TestLogits row(1, kVocab, 0);
   twins.step({"a", "b", "c"}, logits.view());
   const harness::Counters before = counters();
   for (int step = 0; step < 10; ++step) twins.gpu.step({"a", "b", "c"}, logits.view());
-  EXPECT_EQ(20, counters().launches - before.launches);
+  EXPECT_EQ(30, counters().launches - before.launches);
   EXPECT_EQ(10, counters().copies - before.copies);
+  twins.gpu.step({"a"}, row.view());  // with no logprobs
+  EXPECT_EQ(32, counters().launches - before.launches);
 
   twins.gpu.remove_request("a");
   twins.gpu.add_request("d", TokenIds{1}, penalised());
@@ -250,7 +253,7 @@ TEST_F(CudaBackend, ScratchFollowsTheFeaturesInUseAndOneLaunchsRows) {
   const std::shared_ptr<Backend> backend = make_backend(kGpu);
   backend->reserve({128256, kLaunchRows});
   const std::size_t plain = backend->scratch_bytes();
-  EXPECT_LT(plain, kLaunchRows * 128256 / 10);
+  EXPECT_LE(plain, kLaunchRows * (63 * 208 + 128));  // 208 bytes for each 2,048 tokens
   backend->reserve({128256, 1 << 20});
   EXPECT_EQ(plain, backend->scratch_bytes());
   backend->reserve({128256, 1, true});

@@ -202,7 +202,7 @@ class TestSummary {
         for (int index = warp_index(); index < strips_for(row.size); index += kWarps) {
           Strip<kType, false> strip(row.data, row.size, index);
           strip.write_noise(noise, arrays);
-          strip.write_maxima(grammar, allowed, arrays);
+          strip.write_maxima(grammar, allowed, Plan{}, arrays);
         }
       });
     };

@@ -70,18 +70,18 @@ def counts_of(options):
 def test_long_passes_are_spread_and_common_requests_take_the_fast_path():
     """Either loss leaves the results as they are, and at least doubles the modelled cycles."""
     most = {
-        "greedy": (5.5, 11_000),
-        "chat": (8, 22_000),
-        "plain": (22, 19_000),
-        "nucleus": (35, 27_000),
-        "rollout": (52, 34_000),
+        "greedy": (5, 8_000),
+        "chat": (8, 17_000),
+        "plain": (22, 14_000),
+        "nucleus": (17, 20_000),
+        "rollout": (40, 24_000),
     }
     alone, drafted = (counts_of(" ".join(most) + more) for more in ("", " --drafts 3"))
     for name, (instructions, cycles) in most.items():
         assert alone[name]["instructions_per_token"] <= instructions, name
         assert alone[name]["cycles"] <= cycles, name
         assert drafted[name]["cycles"] <= 2.5 * alone[name]["cycles"], name
-        assert len(alone[name]["launches"]) == 2
+        assert len(alone[name]["launches"]) == (3 if name == "rollout" else 2)
         assert alone[name]["launches"][-1]["resident_blocks"] == 2
 
 

@@ -1,0 +1,92 @@
+// Top-p by rejection against a cut in the sorted row.
+#include "sampling/row/nucleus.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/sampling/rows.h"
+#include "tests/sampling/scalar_team.h"
+
+namespace samedraw {
+namespace {
+
+class BoundingTeam : public ScalarTeam {
+ public:
+  explicit BoundingTeam(MassBounds total) : total_(total) {}
+  [[nodiscard]] MassBounds bound_total(const Row& /*row*/, const Scale& /*scale*/) const {
+    return total_;
+  }
+
+ private:
+  MassBounds total_;
+};
+
+// A row in order, and the mass ahead of each of its tokens.
+struct SortedRow {
+  SortedRow(const TestRow& row, float temperature)
+      : keys(row.sorted()), scale(Scale::of(value_of(keys.at(0)), temperature)) {
+    for (const Key key : keys) {
+      ahead.push_back(total);
+      total += scale.mass(value_of(key));
+    }
+  }
+
+  // The place of the winner among the tokens that top-p keeps.
+  [[nodiscard]] std::size_t winner(double share, const Noise& noise) const {
+    std::vector<Key> scores;
+    for (std::size_t i = 0; i < keys.size() && ahead[i] < mass_for(share, total); ++i) {
+      const int id = id_of(keys[i]);
+      scores.push_back(Draw{scale, noise}.score(value_of(keys[i]), id, noise.hash(id)));
+    }
+    return std::ranges::max_element(scores) - scores.begin();
+  }
+
+  std::vector<Key> keys;
+  Scale scale;
+  std::vector<Mass> ahead;
+  Mass total = 0;
+};
+
+// Returns how many draws were rejected.
+int expect_winner(const Row& row, const SortedRow& sorted, double share, const Noise& noise) {
+  const Mass total = sorted.total;
+  int rejected = 0;
+  for (const MassBounds bounds : {MassBounds{}, MassBounds{total, total},
+                                  MassBounds{total - total / 100, total + total / 1000}}) {
+    BoundingTeam team(bounds);
+    Distribution kept(team, row, sorted.scale.temperature);
+    Nucleus nucleus(kept, share);
+    int token = kept.draw(noise);
+    for (; !nucleus.accept(token); ++rejected) token = kept.draw(noise);
+    EXPECT_EQ(token, id_of(sorted.keys[sorted.winner(share, noise)]))
+        << "top-p " << share << ", from a total of at least " << bounds.least;
+  }
+  return rejected;
+}
+
+TEST(Nucleus, GivesTheWinnerOfTheTokensThatTopPKeeps) {
+  int seed = 0;
+  int rejected = 0;
+  for (const Shape shape : kShapes) {
+    for (const int size : {1, 130, 3001}) {
+      ++seed;
+      TestRow row(shape, kDTypes[seed % 3], size, seed);
+      if (seed % 2 == 0) row.edit();
+      if (row.sorted().empty() || value_of(row.sorted()[0]) == kInfinity) continue;
+      for (const float temperature : {0.6F, 1.5F, 20.0F}) {
+        SCOPED_TRACE(concat(row.name(), ", temperature ", temperature));
+        const SortedRow sorted(row, temperature);
+        const Noise noise(seed, static_cast<int>(10 * temperature));
+        // The last two just keep and just drop the winner of the whole row.
+        const double edge = static_cast<double>(sorted.ahead[sorted.winner(1, noise)]) /
+                            static_cast<double>(sorted.total);
+        for (const double share : {0.4, 0.95, 0.999999, edge + 1e-10, edge - 1e-10}) {
+          if (share > 0 && share < 1) rejected += expect_winner(row.row(), sorted, share, noise);
+        }
+      }
+    }
+  }
+  EXPECT_GT(rejected, 100);
+}
+
+}  // namespace
+}  // namespace samedraw
