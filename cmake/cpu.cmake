@@ -3,6 +3,7 @@
 target_sources(samedraw PRIVATE
   sampling/cpu/backend.cpp
   sampling/cpu/isa.cpp
+  sampling/cpu/noise_tables.cpp
   sampling/cpu/sort.cpp
   sampling/cpu/thread_pool.cpp)
 

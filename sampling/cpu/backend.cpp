@@ -4,12 +4,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <mutex>
 #include <new>
 
 #include "sampling/cpu/kernels.h"
 #include "sampling/jobs/shard_job.h"
-#include "sampling/row/draw.h"
 #include "sampling/row/row.h"
 #include "sampling/support/block_layout.h"
 #include "sampling/support/float_mode.h"
@@ -44,22 +42,6 @@ std::byte* scratch_memory(std::size_t bytes) {
   void* start = memory.data();
   std::size_t room = memory.size();
   return static_cast<std::byte*>(std::align(kCacheLine, bytes, start, room));
-}
-
-using PremixedIds = std::shared_ptr<const std::vector<std::uint32_t>>;
-
-// One table serves the process.
-PremixedIds premixed_ids_for(int vocab_size) {
-  static std::mutex mutex;
-  static PremixedIds longest;
-  const std::scoped_lock lock(mutex);
-  const int size = vocab_size + kTileSize;  // A shard's tiles may start at any token.
-  if (!longest || std::ssize(*longest) < size) {
-    std::vector<std::uint32_t> premixed(size);
-    for (int id = 0; id < size; ++id) premixed[id] = Noise::premixed_id(id);
-    longest = std::make_shared<const std::vector<std::uint32_t>>(std::move(premixed));
-  }
-  return longest;
 }
 
 void share_row(const void* pool, int n, void (*work)(void*, int), void* task) {
@@ -108,7 +90,7 @@ class CpuBackend final : public Backend {
 
   void reserve(const ScratchNeeds& needs) override {
     if (needs.vocab_size > needs_.vocab_size) {
-      premixed_ids_ = premixed_ids_for(needs.vocab_size);
+      noise_ = NoiseTables(needs.vocab_size);
       needs_.vocab_size = needs.vocab_size;
     }
     needs_.edits |= needs.edits;
@@ -173,7 +155,7 @@ class CpuBackend final : public Backend {
       Worker worker{};
       lay_out(needs_, memory + bytes * thread, worker);
       worker.idle_threads = entries == 1 ? threads : 1;
-      worker.premixed_ids = premixed_ids_->data();
+      worker.noise = noise_.view();
       worker.share = share_row;
       worker.pool = &threads_;
       for (int index = claim(); index < entries;) {
@@ -191,7 +173,7 @@ class CpuBackend final : public Backend {
 
   ThreadPool threads_;
   ScratchNeeds needs_;
-  PremixedIds premixed_ids_;
+  NoiseTables noise_;
 };
 
 }  // namespace

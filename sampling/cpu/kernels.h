@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "sampling/cpu/noise_tables.h"
 #include "sampling/jobs/jobs.h"
 #include "sampling/row/team.h"
 
@@ -24,8 +25,9 @@ struct WeightedLevel {
 struct Worker {
   Scratch scratch;
   float* raw_tile_max;
-  WeightedLevel* levels;              // kCpuListSize
-  const std::uint32_t* premixed_ids;  // `Noise::premixed_id` of each id, and of a tile more
+  WeightedLevel* levels;  // kCpuListSize
+  NoiseTables::View noise;
+  int first_id;  // of the rows, which is 0 unless they are shards
   // The logits that the thread will sample next, or null.
   const void* next_row;
   // Above 1 when other threads are idle: share(pool, n, work, task) runs work(task, i) for i < n.

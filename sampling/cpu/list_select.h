@@ -43,7 +43,7 @@ inline int weigh_keys(const Key* keys, int n, const Ranking ranking, WeightedLev
 
 // Keeps the candidates in the cut's bin. Returns false if they all have one level.
 inline bool narrow_by_histogram(Candidates& left) {
-  constexpr int kBinBits = 8;
+  constexpr int kBinBits = 6;
   WeightedLevel* const items = left.items;
   const int count = left.count;
   Level lowest = items[0].level;
@@ -107,7 +107,7 @@ inline Cut select_in_list(const Key* keys, int n, const Ranking& ranking, Mass n
   Mass total = 0;
   for (int i = 0; i < left.count; ++i) total += items[i].weight;
   if (total < need) return {0, total};
-  constexpr int kFew = 32;
+  constexpr int kFew = 8;
   while (left.count > kFew) {
     if (!narrow_by_histogram(left)) return {items[0].level, total};
   }

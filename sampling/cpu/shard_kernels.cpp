@@ -8,8 +8,7 @@ namespace {
 
 class CpuShardTeam : public CpuTeam {
  public:
-  // The worker's table of ids starts at `first_id`.
-  CpuShardTeam(const Worker& worker, int first_id) : CpuTeam(worker), first_id_(first_id) {}
+  explicit CpuShardTeam(const Worker& worker) : CpuTeam(worker), first_id_(worker.first_id) {}
 
   [[nodiscard]] int first_id() const { return first_id_; }
   static int summarize_into(const Row& row, float* tile_max) {
@@ -23,11 +22,10 @@ class CpuShardTeam : public CpuTeam {
 }  // namespace
 
 void run_shard(const Worker& worker, const ShardJob& job, int index) {
-  const int first_id = job.first_id(job.rank);
   Worker shifted = worker;
-  shifted.premixed_ids += first_id;
-  CpuShardTeam team(shifted, first_id);
-  if (job.phase != ShardPhase::finish) team.look_ahead(job.step.logits.dtype);
+  shifted.first_id = job.first_id(job.rank);
+  CpuShardTeam team(shifted);
+  if (job.phase != ShardPhase::finish) team.look_ahead(job.step.logits.dtype, job.width());
   run_entry(team, job, index);
 }
 

@@ -204,6 +204,11 @@ SAMEDRAW_INLINE std::uint16_t lowest(Halves v) {
 #endif
 }
 
+// The least of the lanes' top 16 bits.
+SAMEDRAW_INLINE std::uint16_t lowest_high_half(Words v) {
+  return lowest(bits_as<Halves>(v | 0xffffU));
+}
+
 // An exact sum of 32-bit lanes, in 64-bit ones.
 class WideSum {
  public:
@@ -230,10 +235,13 @@ namespace samedraw {
 template <>
 struct Lanes<SAMEDRAW_ISA::Floats> {
   using Floats = SAMEDRAW_ISA::Floats;
-  using Bits = SAMEDRAW_ISA::Words;
+  using Words = SAMEDRAW_ISA::Words;
   SAMEDRAW_INLINE static Floats splat(float x) { return SAMEDRAW_ISA::splat(x); }
   SAMEDRAW_INLINE static Floats fma(Floats a, Floats b, Floats c) {
     return SAMEDRAW_ISA::fma(a, b, c);
+  }
+  SAMEDRAW_INLINE static Floats add_to_exponent(Floats x, Floats whole) {
+    return bits_as<Floats>(bits_as<Words>(x) + (bits_as<Words>(whole) << 23));
   }
 };
 

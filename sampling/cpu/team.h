@@ -1,6 +1,7 @@
 // The CPU's Team: one thread with vectors, which borrows idle threads for passes over a long row.
 #pragma once
 
+#include "sampling/cpu/draw_pass.h"
 #include "sampling/cpu/list_select.h"
 #include "sampling/cpu/passes.h"
 
@@ -30,18 +31,23 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     }
   }
 
-  // Has the next long pass prefetch the row that this thread reads next.
-  void look_ahead(DType dtype) {
-    ahead_ = {static_cast<const char*>(worker_.next_row), kTileSize * size_of(dtype)};
+  // Has the long passes prefetch the row that this thread reads next.
+  void look_ahead(DType dtype, int size) {
+    const auto* row = static_cast<const char*>(worker_.next_row);
+    if (row == nullptr) return;
+    const int tile_bytes = kTileSize * size_of(dtype);
+    ahead_ = {row, row + std::int64_t{size / kTileSize} * tile_bytes, tile_bytes};
   }
 
   Summary summarize(const Row& row, std::int64_t /*index*/) {
-    look_ahead(row.dtype);
+    look_ahead(row.dtype, row.size);
     float* tile_max = worker_.raw_tile_max;
     const int nans = in_parts(
         row, row.tiles() / kTilesPerRead,
-        [&](TileRange range) { return summarize_tiles(row, range, tile_max); },
-        [](int a, int b) { return a + b; });
+        [&](TileRange range, Lookahead& /*ahead*/) {
+          return summarize_tiles(row, range, tile_max);
+        },
+        [](auto a, auto b) { return a + b; });
     return {tile_max, nans};
   }
 
@@ -55,19 +61,28 @@ class CpuTeam : public SerialTeam<CpuTeam> {
 
   template <class Term>
   Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
-    const Lookahead ahead = std::is_same_v<Term, CountTerm> ? Lookahead{} : take_lookahead();
     return in_parts(
         row, parts_for(row, band),
-        [&](TileRange range) { return sum_pass(row, range, band, term, ahead); },
+        [&](TileRange range, Lookahead& ahead) { return sum_pass(row, range, band, term, ahead); },
         [](Sums<Term> a, const Sums<Term>& b) {
           for (int n = 0; n < Term::size; ++n) a[n] += b[n];
           return a;
         });
   }
 
+  RoughMass rough_mass(const Row& row, const Band& band, const Scale& scale) {
+    return {in_parts(
+        row, parts_for(row, band),
+        [&](TileRange range, Lookahead& ahead) {
+          return rough_mass_pass(row, range, band, scale, ahead);
+        },
+        [](auto a, auto b) { return a + b; })};
+  }
+
   Extent extent(const Row& row, const Band& band) {
     return in_parts(
-        row, parts_for(row, band), [&](TileRange range) { return extent_pass(row, range, band); },
+        row, parts_for(row, band),
+        [&](TileRange range, Lookahead& /*ahead*/) { return extent_pass(row, range, band); },
         [](Extent a, Extent b) {
           return Extent{lesser(a.lowest, b.lowest), greater(a.highest, b.highest)};
         });
@@ -79,11 +94,19 @@ class CpuTeam : public SerialTeam<CpuTeam> {
 
   template <class N>
   Key draw(const Row& row, const Band& band, const DrawWith<N>& draw, Key best) {
-    const Lookahead ahead = take_lookahead();
-    const DrawPass pass(row, band, draw, worker_.premixed_ids);
-    return in_parts(
-        row, parts_for(row, band), [&](TileRange range) { return pass.run(range, best, ahead); },
-        [](Key a, Key b) { return greater(a, b); });
+    const DrawPass pass(row, band, draw, worker_);
+    const auto hash_tiles = [&](const Layer& layer) {
+      return in_parts(
+          row, worker_.idle_threads < 2 ? 1 : pass.count(layer) / kTilesPerPart,
+          [&](TileRange range, Lookahead& ahead) {
+            return pass.hash_tiles(layer, range, best, ahead);
+          },
+          [](Key a, Key b) { return greater(a, b); });
+    };
+    best = hash_tiles(pass.likeliest());
+    const int low_hashes = pass.choose_low_hashes(best);
+    best = pass.try_low_hashes(low_hashes, best, ahead_);
+    return hash_tiles(pass.rest(low_hashes, best));
   }
 
   [[nodiscard]] Cut select(const Key* keys, int n, const Ranking& ranking, Mass need) const {
@@ -98,12 +121,6 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   static constexpr int kTilesPerPart = 192;
   static constexpr int kTilesPerRead = 480;
 
-  Lookahead take_lookahead() {
-    const Lookahead ahead = ahead_;
-    ahead_ = {};
-    return ahead;
-  }
-
   [[nodiscard]] int parts_for(const Row& row, const Band& band) const {
     SAMEDRAW_CHECK(!band.empty(), "a pass is over a band that is not empty");
     if (worker_.idle_threads < 2) return 1;
@@ -114,15 +131,18 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   }
 
   template <class Pass, class Combine>
-  auto in_parts(const Row& row, int parts, Pass pass, Combine combine) const -> decltype(pass({})) {
+  auto in_parts(const Row& row, int parts, Pass pass,
+                Combine combine) -> std::invoke_result_t<Pass, TileRange, Lookahead&> {
     const int tiles = row.tiles();
     parts = lesser(parts, lesser(worker_.idle_threads, kMaxRowParts));
-    if (parts < 2) return pass({0, tiles});
+    if (parts < 2) return pass({0, tiles}, ahead_);
     const int groups = (tiles + kTileGroup - 1) / kTileGroup;
-    std::array<decltype(pass({})), kMaxRowParts> results{};
+    std::array<decltype(pass({}, ahead_)), kMaxRowParts> results{};
     auto task = [&](int part) {
+      Lookahead nothing;
       results[part] = pass({groups * part / parts * kTileGroup,
-                            lesser(groups * (part + 1) / parts * kTileGroup, tiles)});
+                            lesser(groups * (part + 1) / parts * kTileGroup, tiles)},
+                           nothing);
     };
     worker_.share(
         worker_.pool, parts,

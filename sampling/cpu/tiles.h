@@ -93,15 +93,25 @@ inline void write_tiles(const Row& row, float* dense) {
   for (int id = whole_tiles * kTileSize; id < row.size; ++id) *dense++ = row.at(id);
 }
 
-// The hardware's own prefetcher stops at each page. A prefetch past the end of the row is harmless.
-template <class T>
-SAMEDRAW_INLINE void fetch_ahead(const T* tile) {
-  constexpr std::uintptr_t kDistance = 2048;
-  for (std::size_t line = 0; line < kTileSize * sizeof(T); line += 64) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the row
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(tile) + kDistance + line), 0,
-        3);
+// Calls f(tile, its values) for a range of tiles. One stream of loads cannot keep memory busy, so
+// this takes turns among several parts of the range.
+template <class T, class F>
+SAMEDRAW_INLINE void stream_tiles(const T* values, TileRange range, F f) {
+  constexpr int kStreams = 6;
+  constexpr std::uintptr_t kFetchAhead = 512;
+  // An odd length keeps the streams in different sets of the cache.
+  const int length = divide_up(range.end - range.begin, kStreams) | 1;
+  for (int first = range.begin; first < range.begin + length; ++first) {
+    for (int tile = first; tile < range.end; tile += length) {
+      const T* from = values + std::int64_t{tile} * kTileSize;
+      // The hardware's prefetcher stops at each page. A prefetch past the row's end is harmless.
+      for (std::size_t line = 0; line < kTileSize * sizeof(T); line += 64) {
+        const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + kFetchAhead + line;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the row
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+      }
+      f(tile, from);
+    }
   }
 }
 
@@ -129,9 +139,7 @@ SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* ti
   constexpr std::uint16_t kInfinityBits = std::is_same_v<T, BFloat16> ? 0x7f80 : 0x7c00;
   Shorts row_high{};
   Halves row_unsigned_high{};
-  for (int tile = range.begin; tile < range.end; ++tile) {
-    const T* from = values + std::int64_t{tile} * kTileSize;
-    fetch_ahead(from);
+  stream_tiles(values, range, [&](int tile, const T* from) {
     auto high = load_as<Shorts>(from);
     Shorts low = high;
     auto unsigned_high = bits_as<Halves>(high);
@@ -148,7 +156,7 @@ SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* ti
     // value of either sign.
     const std::uint16_t code = lowest(bits_as<Halves>(high < 0 ? low : high ^ 0x7fff));
     tile_max[tile] = widen(static_cast<T>(code ^ (((code >> 15) - 1) & 0x7fff)));
-  }
+  });
   const Shorts nan = (row_high > static_cast<std::int16_t>(kInfinityBits)) |
                      (row_unsigned_high > static_cast<std::uint16_t>(kInfinityBits | 0x8000));
   return lowest(bits_as<Halves>(~nan)) != 0;
@@ -162,10 +170,8 @@ inline int summarize_tiles(const Row& row, TileRange range, float* tile_max) {
       if (max_as_integers(values, whole, tile_max)) return 0;
     }
     Ints nans{};
-    for (int tile = whole.begin; tile < whole.end; ++tile) {
-      fetch_ahead(values + std::int64_t{tile} * kTileSize);
-      tile_max[tile] = max_as_floats(values + std::int64_t{tile} * kTileSize, nans);
-    }
+    stream_tiles(values, whole,
+                 [&](int tile, const auto* from) { tile_max[tile] = max_as_floats(from, nans); });
     return reduce(nans, [](auto a, auto b) { return a + b; });
   });
   if (whole.end < range.end) {
@@ -190,11 +196,11 @@ inline float edited_max(const Row& row, int tile) {
   return max_as_floats(buffer.data(), nans);
 }
 
-// A bit for each of the kTileGroup tiles from `group` whose maximum is at least `x`.
-SAMEDRAW_INLINE std::uint64_t tiles_reaching(const Row& row, TileRange range, int group, float x) {
+// A bit for each of the kTileGroup tiles from `group` whose maximum passes `test`.
+template <class Test>
+SAMEDRAW_INLINE std::uint64_t tiles_where(const Row& row, TileRange range, int group, Test test) {
   const int excess = greater(group + kTileGroup - range.end, 0);
-  return test_64(row.tile_max + group, [=](Floats v) { return v >= x; }) &
-         ~std::uint64_t{0} >> excess;
+  return test_64(row.tile_max + group, test) & ~std::uint64_t{0} >> excess;
 }
 
 // Like `open_tile`, with -inf for the tokens above `band`, and for those that tie with its lowest
@@ -256,7 +262,8 @@ SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& b
     const float least = begin > last_ties ? from_ordinal(ordinal(lo) + 1) : lo;
     const float most = begin < first_ties ? from_ordinal(ordinal(hi) - 1) : hi;
     const std::uint64_t open =
-        tiles_reaching(row, {group, end}, group, least) & ~std::uint64_t{0} << (begin - group);
+        tiles_where(row, {group, end}, group, [=](Floats v) { return v >= least; }) &
+        ~std::uint64_t{0} << (begin - group);
     begin = end;
     if (open == 0) continue;
 

@@ -106,6 +106,7 @@ struct Block {
   static constexpr bool kGeneral = true;
   static constexpr bool kWatermarks = false;
   static constexpr bool kParallelRows = true;
+  static constexpr bool kOneThread = false;
 
   // A kernel calls this first.
   SAMEDRAW_DEVICE static void start() {

@@ -21,9 +21,12 @@ struct Lanes;
 
 template <>
 struct Lanes<float> {
-  using Bits = std::uint32_t;
   SAMEDRAW_INLINE static float splat(float x) { return x; }
   SAMEDRAW_INLINE static float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+  // Multiplies x by 2 to the power of the integer in the low bits of `whole`.
+  SAMEDRAW_INLINE static float add_to_exponent(float x, float whole) {
+    return bits_as<float>(bits_as<std::uint32_t>(x) + (bits_as<std::uint32_t>(whole) << 23));
+  }
 };
 
 // The natural logarithm of a positive normal number, to a relative 1e-13.
@@ -91,6 +94,15 @@ struct MassBounds {
   [[nodiscard]] SAMEDRAW_INLINE bool exact() const { return least == most; }
 };
 
+// A cheap stand-in for a sum of masses, in which the top token's is 1. Each term is 2^-depth
+// interpolated linearly between powers of two, and so too large by a factor of 1 to kExcess.
+struct RoughMass {
+  static constexpr double kExcess = 1.0615;
+  // Besides that, the relative error of rounding the terms and their sum.
+  static constexpr double kRounding = 1e-4;
+  double sum;
+};
+
 // Turns logits into masses, for one top logit and one temperature.
 struct Scale {
   float top;
@@ -117,7 +129,6 @@ struct Scale {
   template <class F>
   [[nodiscard]] SAMEDRAW_INLINE F weight(F gap) const {
     using L = Lanes<F>;
-    using Bits = typename L::Bits;
     // Adding this rounds to an integer and leaves that integer, plus 40, in the low bits.
     const F rounder = L::splat(0x1.8p23F + 40);
     const F whole = L::fma(gap, L::splat(slope), rounder);
@@ -128,7 +139,7 @@ struct Scale {
     p = L::fma(f, p, L::splat(0.240222418F));
     p = L::fma(f, p, L::splat(0.693146977F));
     p = L::fma(f, p, L::splat(1));
-    return bits_as<F>(bits_as<Bits>(p) + (bits_as<Bits>(whole) << 23));
+    return L::add_to_exponent(p, whole);
   }
 
   // Below the floor's gap. Raising lower gaps to this one leaves their masses at 0, and costs less

@@ -10,6 +10,14 @@ namespace samedraw {
 
 SAMEDRAW_INLINE double uniform(std::uint32_t hash) { return (hash + 0.5) * 0x1p-32; }
 
+// The inverse of an odd number modulo 2^32. Each of Newton's steps doubles the bits that are right.
+template <std::uint32_t kOdd>
+inline constexpr std::uint32_t kInverse = [] {
+  std::uint32_t x = kOdd;
+  while (x * kOdd != 1) x *= 2 - x * kOdd;
+  return x;
+}();
+
 // MurmurHash3_x86_32 of (seed, position, token id), or with `kComplement` its complement. The work
 // on the id alone is kept apart, so that a backend can hold it in a table.
 template <bool kComplement>
@@ -48,6 +56,21 @@ class MurmurNoise {
 
   [[nodiscard]] SAMEDRAW_INLINE std::array<std::uint32_t, 4> four_hashes(int first) const {
     return {hash(first), hash(first + 1), hash(first + 2), hash(first + 3)};
+  }
+
+  // No two ids have the same hash, and these two find the 32-bit id that has a given one. No seed
+  // affects the first, so a backend can hold it in a table. `U` is a uint32 or a vector.
+  SAMEDRAW_INLINE static std::uint32_t unmixed_hash(std::uint32_t hash) {
+    static_assert(!kComplement);
+    std::uint32_t h = finish(hash) * kInverse<0xc2b2ae35U>;
+    h = (h ^ (h >> 13) ^ (h >> 26)) * kInverse<0x85ebca6bU>;
+    return rotate((finish(h ^ 16) - 0xe6546b64U) * kInverse<5>, 32 - 13);
+  }
+
+  template <class U>
+  [[nodiscard]] SAMEDRAW_INLINE U id_of_unmixed(U unmixed) const {
+    const U h = (unmixed ^ rotate(rotated_, 32 - 13)) * kInverse<0x1b873593U>;
+    return (h >> 15 | h << 17) * kInverse<0xcc9e2d51U>;
   }
 
   // The u whose noise is -ln(-ln u).
@@ -117,11 +140,16 @@ struct DrawWith {
     return make_key(saturate(scale.relative(x) + gumbel<N>(hash)), id);
   }
 
-  // A bound that lets the draw skip the logarithms for most tokens. A token `depth` bits of
-  // probability below the top loses to `best` if its hash is above this. It follows from u <= -ln(1
-  // - u), with a margin far above the rounding errors.
+  // A bound that lets the draw skip the logarithms for most tokens. The top token loses to `best`
+  // if the log2 of its hash is above this. It follows from u <= -ln(1 - u), with a margin far above
+  // the rounding errors.
+  SAMEDRAW_INLINE static float limit_bits(Key best) {
+    return 32.01F - value_of(best) * static_cast<float>(kLog2E);
+  }
+
+  // A token `depth` bits of probability below the top loses to `best` if its hash is above this.
   SAMEDRAW_INLINE static float loose_limit(float depth, Key best) {
-    const float bits = 32.01F - depth - value_of(best) * static_cast<float>(kLog2E);
+    const float bits = limit_bits(best) - depth;
     // An upper bound on 2^bits: a float built from these bits interpolates linearly between powers
     // of two.
     return bits_as<float>(

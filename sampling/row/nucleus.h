@@ -10,6 +10,10 @@
 
 namespace samedraw {
 
+// Whether a team can sum a band's `RoughMass` much faster than its mass.
+template <class Team>
+inline constexpr bool kHasRoughMass = requires { &Team::rough_mass; };
+
 template <class Team>
 class Nucleus {
  public:
@@ -28,17 +32,58 @@ class Nucleus {
   // Whether top-p keeps the token. If not, this drops it and all that follow it.
   SAMEDRAW_TEAM bool accept(int token) {
     const Key key = kept_.row().key(token);
-    const Mass ahead = mass_of(kept_, whole_.within(key + 1, whole_.hi));
-    if (is_in_doubt(ahead)) sum_from(round_up(value_of(key) - kDepth * kept_.scale().temperature));
-    if (is_in_doubt(ahead)) sum_from(-kInfinity);
-    if (ahead < mass_for(share_, total_.least)) return true;
+    Verdict verdict = Verdict::doubt;
+    if constexpr (kHasRoughMass<Team>) verdict = judge_roughly(key);
+    if (verdict == Verdict::doubt ? keeps(key) : verdict == Verdict::keep) return true;
     kept_.keep_through(key + 1);
     return false;
   }
 
  private:
+  enum class Verdict : std::uint8_t { keep, drop, doubt };
+
   // How far below a token the first sum reaches, in nats.
   static constexpr double kDepth = 4;
+
+  [[nodiscard]] SAMEDRAW_TEAM float first_edge(Key key) const {
+    return round_up(value_of(key) - kDepth * kept_.scale().temperature);
+  }
+
+  SAMEDRAW_TEAM bool keeps(Key key) {
+    const Mass ahead = mass_of(kept_, whole_.within(key + 1, whole_.hi));
+    if (is_in_doubt(ahead)) sum_from(first_edge(key));
+    if (is_in_doubt(ahead)) sum_from(-kInfinity);
+    return ahead < mass_for(share_, total_.least);
+  }
+
+  // Top-p keeps a token if ahead * (1 - share) < behind * share, where `behind` includes the token.
+  // In that form a rough sum's error counts in proportion to each side, even for a share near 1.
+  SAMEDRAW_TEAM Verdict judge_roughly(Key key) {
+    const double ahead = rough_mass(whole_.within(key + 1, whole_.hi));
+    if (ahead == 0) return Verdict::keep;
+    for (const float edge : {rough_edge_, first_edge(key), -kInfinity}) {
+      if (edge < rough_edge_) {
+        rough_edge_ = edge;
+        rough_head_ = rough_mass(whole_.at_least(edge));
+      }
+      if (rough_edge_ > value_of(key)) continue;
+      const double tail = static_cast<double>(kept_.scale().most_mass_below(rough_edge_)) /
+                          kTopMass * kept_.row().size;
+      // The slack also covers the truncation of masses, and the rounding in `mass_for`.
+      const double slack = 4 * RoughMass::kRounding * rough_head_;
+      const double least_behind = (rough_head_ - ahead) / RoughMass::kExcess - slack;
+      const double most_behind = rough_head_ - ahead + tail + slack;
+      const double weighed = ahead * (1 - share_);
+      if (weighed * (1 + RoughMass::kRounding) < least_behind * share_) return Verdict::keep;
+      if (weighed * (1 - 2 * RoughMass::kRounding) / RoughMass::kExcess > most_behind * share_)
+        return Verdict::drop;
+    }
+    return Verdict::doubt;
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM double rough_mass(const Band& band) const {
+    return band.empty() ? 0 : kept_.team().rough_mass(kept_.row(), band, kept_.scale()).sum;
+  }
 
   [[nodiscard]] SAMEDRAW_TEAM bool is_in_doubt(Mass ahead) const {
     return ahead >= mass_for(share_, total_.least) && ahead < mass_for(share_, total_.most);
@@ -59,6 +104,9 @@ class Nucleus {
   Band whole_;
   double share_;
   MassBounds total_;
+  // The rough mass of the tokens from `rough_edge_` up.
+  float rough_edge_ = kInfinity;
+  double rough_head_ = 0;
 };
 
 }  // namespace samedraw

@@ -70,6 +70,7 @@ class Overlay {
       return team_.for_each(
           n, [&](int i) { change(id(i), [&](float x) { return edit(id(i), x, detail(i)); }); });
     }
+    if constexpr (Team::kOneThread) return change_in_blocks(n, first, id, detail, edit);
     struct Read {
       int id;
       std::uint32_t stored;
@@ -203,11 +204,38 @@ class Overlay {
   }
 
   SAMEDRAW_TEAM void write(int id, float old, float edited) const {
-    SAMEDRAW_CHECK(id >= 0 && id < row_.size, "a changed token is inside its row");
     const float x = clean(edited);
+    store(id, x, greater(old, x));
+  }
+
+  // `highest` is the larger of the token's old logit and `x`.
+  SAMEDRAW_TEAM void store(int id, float x, float highest) const {
+    SAMEDRAW_CHECK(id >= 0 && id < row_.size, "a changed token is inside its row");
     scratch_.edited[id] = x;
     Team::set_bits(scratch_.touched[id >> 5], bit_of(id));
-    flag_if_stale(id, greater(old, x));
+    flag_if_stale(id, highest);
+  }
+
+  // `change_each` in three loops, of which the compiler can give the middle one vectors.
+  template <class Id, class Detail, class F>
+  SAMEDRAW_TEAM void change_in_blocks(int n, bool first, Id id, Detail detail, F edit) const {
+    constexpr int kBlock = 128;
+    const Overlay self = *this;  // a copy, which no store can change
+    std::array<float, kBlock> old;
+    std::array<float, kBlock> edited;
+    for (int begin = 0; begin < n; begin += kBlock) {
+      const int size = lesser(n - begin, kBlock);
+      for (int i = 0; i < size; ++i) old[i] = self.row_.stored(id(begin + i));
+      for (int i = 0; i < size && !first; ++i) {
+        if (self.is_changed(id(begin + i))) old[i] = self.scratch_.edited[id(begin + i)];
+      }
+      for (int i = 0; i < size; ++i) {
+        const float x = clean_by_bits(old[i]);
+        edited[i] = clean_by_bits(edit(id(begin + i), x, detail(begin + i)));
+        old[i] = greater(x, edited[i]);
+      }
+      for (int i = 0; i < size; ++i) self.store(id(begin + i), edited[i], old[i]);
+    }
   }
 
   // The inner loop has no branch, so that the compiler can use vectors.

@@ -119,6 +119,8 @@ struct SerialTeam {
   static constexpr bool kWatermarks = true;
   // Whether it may be given a row before the drafts that lead to it are in the history.
   static constexpr bool kParallelRows = false;
+  // Whether it may also write memory outside the collective calls.
+  static constexpr bool kOneThread = true;
 
   template <class F>
   static void once(F action) {

@@ -62,7 +62,7 @@ SAMEDRAW_TEAM void apply(Rule<Stage::penalties>, const EditInput& in, Overlay<Te
   overlay.change_each(
       state.num_counted, [=](int i) { return ids[i]; }, [=](int i) { return counts[i]; },
       [=, by = slot.penalties](int id, float x, int count) {
-        return penalise(x, (count >> 1) + occurrences(drafts, id), by);
+        return penalise(x, (count >> 1) + (Team::kParallelRows ? occurrences(drafts, id) : 0), by);
       });
   for (int d = 0; d < size_of(drafts); ++d) {
     const int id = drafts[d];

@@ -128,5 +128,13 @@ TEST(Draw, TheLargestHashStillWinsWhenItsTokenIsAlone) {
   expect_drawn(row, {.temperature = 20, .min_p = 0.5}, kAllOnesAt, kToken);
 }
 
+TEST(Noise, AHashGivesBackItsId) {
+  for (std::uint32_t seed = 0; seed < 1000; ++seed) {
+    const Noise noise(seed, 3 * seed);
+    const std::uint32_t id = seed * 4001;
+    EXPECT_EQ(noise.id_of_unmixed(Noise::unmixed_hash(noise.hash(static_cast<int>(id)))), id);
+  }
+}
+
 }  // namespace
 }  // namespace samedraw

@@ -20,6 +20,28 @@ class BoundingTeam : public ScalarTeam {
   MassBounds total_;
 };
 
+// Its rough masses are as wrong as they may be: too large on one side of a key, and too small on
+// the other.
+class RoughTeam : public ScalarTeam {
+ public:
+  RoughTeam(Key pivot, bool inflates_ahead) : pivot_(pivot), inflates_ahead_(inflates_ahead) {}
+
+  [[nodiscard]] RoughMass rough_mass(const Row& row, const Band& band, const Scale& scale) const {
+    double sum = 0;
+    for (const Key key : keys_in(row, band)) {
+      sum += std::exp(scale.relative(value_of(key))) *
+             ((key > pivot_) == inflates_ahead_ ? RoughMass::kExcess * (1 + RoughMass::kRounding)
+                                                : 1 - RoughMass::kRounding);
+    }
+    return {sum};
+  }
+
+ private:
+  Key pivot_;
+  bool inflates_ahead_;
+};
+static_assert(kHasRoughMass<RoughTeam> && !kHasRoughMass<BoundingTeam>);
+
 // A row in order, and the mass ahead of each of its tokens.
 struct SortedRow {
   SortedRow(const TestRow& row, float temperature)
@@ -50,16 +72,21 @@ struct SortedRow {
 int expect_winner(const Row& row, const SortedRow& sorted, double share, const Noise& noise) {
   const Mass total = sorted.total;
   int rejected = 0;
-  for (const MassBounds bounds : {MassBounds{}, MassBounds{total, total},
-                                  MassBounds{total - total / 100, total + total / 1000}}) {
-    BoundingTeam team(bounds);
+  const auto expect = [&](auto team, const std::string& name) {
     Distribution kept(team, row, sorted.scale.temperature);
     Nucleus nucleus(kept, share);
     int token = kept.draw(noise);
     for (; !nucleus.accept(token); ++rejected) token = kept.draw(noise);
     EXPECT_EQ(token, id_of(sorted.keys[sorted.winner(share, noise)]))
-        << "top-p " << share << ", from a total of at least " << bounds.least;
+        << "top-p " << share << ", from " << name;
+  };
+  for (const MassBounds bounds : {MassBounds{}, MassBounds{total, total},
+                                  MassBounds{total - total / 100, total + total / 1000}}) {
+    expect(BoundingTeam(bounds), concat("a total of at least ", bounds.least));
   }
+  const Key first_drawn = sorted.keys[sorted.winner(1, noise)];
+  expect(RoughTeam(first_drawn, true), "rough masses that are too large ahead");
+  expect(RoughTeam(first_drawn, false), "rough masses that are too large behind");
   return rejected;
 }
 

@@ -21,6 +21,9 @@ constinit const Passes kPasses = {
     [](const Worker& worker, const Row& row, const std::uint32_t* stale, float* tile_max) {
       CpuTeam(worker).refresh(row, stale, tile_max);
     },
+    [](const Worker& worker, const Row& row, const Band& band, const Scale& scale) {
+      return CpuTeam(worker).rough_mass(row, band, scale);
+    },
     [](const Worker& worker, const Row& row, const Band& band) {
       return CpuTeam(worker).extent(row, band);
     },

@@ -21,6 +21,7 @@ struct Passes : SumPass<CountTerm>,
                 SumPass<DeviationTerm> {
   Summary (*summarize)(const Worker&, const Row&);
   void (*refresh)(const Worker&, const Row&, const std::uint32_t* stale, float* tile_max);
+  RoughMass (*rough_mass)(const Worker&, const Row&, const Band&, const Scale&);
   Extent (*extent)(const Worker&, const Row&, const Band&);
   int (*collect)(const Worker&, const Row&, const Band&, Key* keys, int room);
   Key (*draw)(const Worker&, const Row&, const Band&, const Draw&, Key best);

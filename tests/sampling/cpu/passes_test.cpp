@@ -30,8 +30,7 @@ class Pass : public testing::TestWithParam<std::string_view> {
   Pass() {
     worker.raw_tile_max = maxima_.data();
     worker.levels = levels_.data();
-    for (std::size_t id = 0; id < halves_.size(); ++id) halves_[id] = Noise::premixed_id(id);
-    worker.premixed_ids = halves_.data();
+    worker.noise = noise_.view();
     worker.idle_threads = 3;
     worker.share = [](const void* /*pool*/, int n, void (*work)(void*, int), void* task) {
       while (n-- > 0) work(task, n);
@@ -95,7 +94,7 @@ class Pass : public testing::TestWithParam<std::string_view> {
  private:
   std::vector<float> maxima_ = std::vector<float>(tiles_for(kSharedSize) + kTileGroup);
   std::vector<WeightedLevel> levels_ = std::vector<WeightedLevel>(kCpuListSize);
-  std::vector<std::uint32_t> halves_ = std::vector<std::uint32_t>(kSharedSize + kTileSize);
+  NoiseTables noise_{2 * kSharedSize};
 };
 
 std::vector<float> maxima(const float* tile_max, const Row& row) {
@@ -161,6 +160,20 @@ TEST_P(Pass, SumsEachTermExactly) {
   });
 }
 
+TEST_P(Pass, ARoughMassIsWithinItsStatedError) {
+  for_each_band([&](const Row& row, const Band& band) {
+    const float top = twin.extent(row, band).highest;
+    if (!std::isfinite(top)) return;
+    const Scale scale = Scale::of(top, some_temperature());
+    const Band finite = band.within(last_key(scale.floor), first_key(top));
+    const double exact =
+        static_cast<double>(twin.sum_terms(row, finite, MassTerm{scale})[0]) / kTopMass;
+    const double rough = passes.rough_mass(worker, row, finite, scale).sum;
+    EXPECT_GE(rough, exact * (1 - RoughMass::kRounding));
+    EXPECT_LE(rough, exact * RoughMass::kExcess * (1 + RoughMass::kRounding));
+  });
+}
+
 TEST_P(Pass, FindsTheExtentOfABand) {
   for_each_band([&](const Row& row, const Band& band) {
     const Extent found = passes.extent(worker, row, band);
@@ -196,6 +209,28 @@ TEST_P(Pass, ThePrunedDrawEqualsAScanOfEveryToken) {
                 twin.draw(row, kept, draw, 0));
     }
   });
+}
+
+// Each token of the tail is so unlikely that it can win only with one of the hashes that the draw
+// undoes, or little more.
+TEST_P(Pass, TheDrawFindsAWinnerInALongTail) {
+  int tail_wins = 0;
+  for (int seed = 0; seed < 120; ++seed) {
+    worker.first_id = seed % 2 * (kSharedSize - seed);
+    const float tail = -11 - static_cast<float>(seed % 3);
+    std::vector<float> values(kSharedSize, tail);
+    std::vector<float> tile_max(tiles_for(kSharedSize) + kTileGroup, tail);
+    values[seed] = tile_max[0] = 0;
+    const Draw draw{Scale::of(0, 1), Noise(seed, 1)};
+    Key expected = Draw::initial_best();
+    for (int id = 0; id < kSharedSize; ++id)
+      expected = draw.better_of(expected, values[id], id, draw.noise.hash(worker.first_id + id));
+    const Row row{values.data(), DType::float32, kSharedSize, tile_max.data()};
+    EXPECT_EQ(passes.draw(worker, row, Band::everything(), draw, Draw::initial_best()), expected)
+        << "seed " << seed;
+    tail_wins += static_cast<int>(id_of(expected) != seed);
+  }
+  EXPECT_GT(tail_wins, 30);
 }
 
 TEST_P(Pass, SelectsFromAListAsAFullSortDoes) {
