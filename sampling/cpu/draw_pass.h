@@ -8,12 +8,6 @@
 
 namespace samedraw::SAMEDRAW_ISA {
 
-// The tiles whose maximum is in this range.
-struct Layer {
-  float least;
-  float most;
-};
-
 template <class N>
 class DrawPass {
  public:
@@ -37,24 +31,15 @@ class DrawPass {
   [[nodiscard]] int choose_low_hashes(Key best) const {
     if (!kInvertible) return 0;
     int chosen = 0;
-    int least_cost = kTileCost * count(rest(0, best));
+    int least_cost = kTileCost * count_tiles(row_, rest(0, best));
     for (int hashes = kLowHashes; hashes >= kHashBlock; hashes /= 2) {
       if (hashes >= least_cost) continue;
-      const int of_tiles = kTileCost * count(rest(hashes, best));
+      const int of_tiles = kTileCost * count_tiles(row_, rest(hashes, best));
       if (of_tiles >= least_cost) break;  // fewer hashes would leave yet more tiles
       if (hashes + of_tiles < least_cost) chosen = hashes;
       least_cost = lesser(least_cost, hashes + of_tiles);
     }
     return chosen;
-  }
-
-  [[nodiscard]] int count(const Layer& layer) const {
-    const float* tile_max = row_.tile_max;
-    int count = 0;
-    for (int tile = 0, tiles = row_.tiles(); tile < tiles; ++tile)
-      count += static_cast<int>(tile_max[tile] >= layer.least) &
-               static_cast<int>(tile_max[tile] <= layer.most);
-    return count;
   }
 
   // Scores every token whose hash is below `end`.

@@ -43,7 +43,7 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     look_ahead(row.dtype, row.size);
     float* tile_max = worker_.raw_tile_max;
     const int nans = in_parts(
-        row, row.tiles() / kTilesPerRead,
+        row, row.size * size_of(row.dtype) / kBytesPerRead,
         [&](TileRange range, Lookahead& /*ahead*/) {
           return summarize_tiles(row, range, tile_max);
         },
@@ -97,7 +97,7 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     const DrawPass pass(row, band, draw, worker_);
     const auto hash_tiles = [&](const Layer& layer) {
       return in_parts(
-          row, worker_.idle_threads < 2 ? 1 : pass.count(layer) / kTilesPerPart,
+          row, parts_for_layer(row, layer),
           [&](TileRange range, Lookahead& ahead) {
             return pass.hash_tiles(layer, range, best, ahead);
           },
@@ -117,17 +117,17 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   static void sort(Key* keys, int n) { sort_keys(keys, n); }
 
  private:
-  // The least work that pays for waking a thread, in tiles computed on or only read.
+  // The least work that pays for waking a thread, in tiles computed on and in bytes only read.
   static constexpr int kTilesPerPart = 192;
-  static constexpr int kTilesPerRead = 480;
+  static constexpr int kBytesPerRead = 240 << 10;
 
   [[nodiscard]] int parts_for(const Row& row, const Band& band) const {
     SAMEDRAW_CHECK(!band.empty(), "a pass is over a band that is not empty");
-    if (worker_.idle_threads < 2) return 1;
-    const auto open = sum(row.tiles(), [tile_max = row.tile_max, lo = value_of(band.lo)](int tile) {
-      return tile_max[tile] >= lo;
-    });
-    return static_cast<int>(open) / kTilesPerPart;
+    return parts_for_layer(row, {value_of(band.lo), kInfinity});
+  }
+
+  [[nodiscard]] int parts_for_layer(const Row& row, Layer layer) const {
+    return worker_.idle_threads < 2 ? 1 : count_tiles(row, layer) / kTilesPerPart;
   }
 
   template <class Pass, class Combine>

@@ -196,6 +196,21 @@ inline float edited_max(const Row& row, int tile) {
   return max_as_floats(buffer.data(), nans);
 }
 
+// The tiles whose maximum is in this range.
+struct Layer {
+  float least;
+  float most;
+};
+
+inline int count_tiles(const Row& row, const Layer layer) {
+  int count = 0;
+  for (int tile = 0, tiles = row.tiles(); tile < tiles; ++tile) {
+    const float x = row.tile_max[tile];
+    count += static_cast<int>(x >= layer.least) & static_cast<int>(x <= layer.most);
+  }
+  return count;
+}
+
 // A bit for each of the kTileGroup tiles from `group` whose maximum passes `test`.
 template <class Test>
 SAMEDRAW_INLINE std::uint64_t tiles_where(const Row& row, TileRange range, int group, Test test) {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::array kSizes = {1, 2, 15, 17, 127, 128, 129, 256, 383, 1001, 8321};
 // Long enough for several threads to share each pass.
-constexpr int kSharedSize = 130001;
+constexpr int kSharedSize = 250001;
 
 const Passes& passes_of(std::string_view isa) {
 #if defined(__x86_64__)
@@ -94,7 +94,7 @@ class Pass : public testing::TestWithParam<std::string_view> {
  private:
   std::vector<float> maxima_ = std::vector<float>(tiles_for(kSharedSize) + kTileGroup);
   std::vector<WeightedLevel> levels_ = std::vector<WeightedLevel>(kCpuListSize);
-  NoiseTables noise_{2 * kSharedSize};
+  NoiseTables noise_{kSharedSize};
 };
 
 std::vector<float> maxima(const float* tile_max, const Row& row) {
@@ -214,18 +214,19 @@ TEST_P(Pass, ThePrunedDrawEqualsAScanOfEveryToken) {
 // Each token of the tail is so unlikely that it can win only with one of the hashes that the draw
 // undoes, or little more.
 TEST_P(Pass, TheDrawFindsAWinnerInALongTail) {
+  constexpr int kSize = kSharedSize / 2;
   int tail_wins = 0;
   for (int seed = 0; seed < 120; ++seed) {
-    worker.first_id = seed % 2 * (kSharedSize - seed);
+    worker.first_id = seed % 2 * (kSize - seed);
     const float tail = -11 - static_cast<float>(seed % 3);
-    std::vector<float> values(kSharedSize, tail);
-    std::vector<float> tile_max(tiles_for(kSharedSize) + kTileGroup, tail);
+    std::vector<float> values(kSize, tail);
+    std::vector<float> tile_max(tiles_for(kSize) + kTileGroup, tail);
     values[seed] = tile_max[0] = 0;
     const Draw draw{Scale::of(0, 1), Noise(seed, 1)};
     Key expected = Draw::initial_best();
-    for (int id = 0; id < kSharedSize; ++id)
+    for (int id = 0; id < kSize; ++id)
       expected = draw.better_of(expected, values[id], id, draw.noise.hash(worker.first_id + id));
-    const Row row{values.data(), DType::float32, kSharedSize, tile_max.data()};
+    const Row row{values.data(), DType::float32, kSize, tile_max.data()};
     EXPECT_EQ(passes.draw(worker, row, Band::everything(), draw, Draw::initial_best()), expected)
         << "seed " << seed;
     tail_wins += static_cast<int>(id_of(expected) != seed);

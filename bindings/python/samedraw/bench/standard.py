@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -88,8 +89,12 @@ def inputs(args: argparse.Namespace) -> Table:
     return Table(title, ["workload", *columns], rows)
 
 
-def _speed_up(step: Step, batches: Rotation, rounds: int) -> float:
+def _speed_up(stepper: Callable[[int], Step], logits: Tensor, rows: int, rounds: int) -> float:
+    # Each count of threads has its own runner and copies, so that a pair of steps is the same work.
+    sides = {n: (stepper(rows), Rotation(logits, rows)) for n in (1, 2)}
+
     def timed(count: int) -> float:
+        step, batches = sides[count]
         with threads(count):
             step(next(batches))  # wakes the threads
             return micros(step, next(batches))
@@ -97,22 +102,25 @@ def _speed_up(step: Step, batches: Rotation, rounds: int) -> float:
     return statistics.median(timed(1) / timed(2) for _ in range(rounds))
 
 
+def _mixed_stepper(rows: int) -> Step:
+    runner = Runner(VOCAB_SIZE, rows, seed=0)
+    ids = WORKLOADS["greedy"].add_to(runner, rows // 2, "cheap")
+    ids += WORKLOADS["flat"].add_to(runner, rows // 2, "costly")
+    return lambda batch: runner.step(ids, batch)
+
+
 def two_threads(args: argparse.Namespace) -> Table:
     """What a second thread gives, for a batch and for one row."""
     logits = make_logits()
-    batches, single = Rotation(logits), Rotation(logits, 1)
     rows: list[list[Cell]] = [
         [
             name,
-            _speed_up(workload.stepper(), batches, args.rounds),
-            _speed_up(workload.stepper(1), single, 10 * args.rounds),
+            _speed_up(workload.stepper, logits, ROWS, args.rounds),
+            _speed_up(workload.stepper, logits, 1, 10 * args.rounds),
         ]
         for name, workload in WORKLOADS.items()
     ]
-    runner = Runner(VOCAB_SIZE, ROWS, seed=0)
-    ids = WORKLOADS["greedy"].add_to(runner, ROWS // 2, "cheap")
-    ids += WORKLOADS["flat"].add_to(runner, ROWS // 2, "costly")
-    mixed = _speed_up(lambda batch: runner.step(ids, batch), batches, args.rounds)
+    mixed = _speed_up(_mixed_stepper, logits, ROWS, args.rounds)
     rows.append(["half greedy, then half flat", mixed, None])
     return Table(
         "Speed on two threads, as a multiple of one", ["workload", f"{ROWS} rows", "1 row"], rows
