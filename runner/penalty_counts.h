@@ -6,8 +6,8 @@
 namespace samedraw {
 
 // Fills a history in the host's memory with what `recount` would, and returns how many tokens are
-// distinct. It takes a radix sort of the `length` tokens where that takes a histogram, so its cost
-// does not grow with the vocabulary. Stateless sampling pays it for every row of every step.
+// distinct. It sorts the `length` tokens, where `recount` fills a bin for each id of the
+// vocabulary. Stateless sampling pays for this in every row of every step.
 int count_by_sorting(const Slot& slot, int length, int vocab_size);
 
 }  // namespace samedraw

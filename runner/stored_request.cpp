@@ -72,10 +72,9 @@ void StoredRequest::upload_history(const Slot& host_slot, std::span<const std::i
   SlotState state{};
   state.length = length;
   if (slot.has(Stage::penalties)) state.num_counted = count_by_sorting(slot, length, vocab_size_);
-  slot.stages &= ~set_of(Stage::penalties);  // so `rebuild` keeps those counts
   SerialTeam<> team;
   Request request(team, slot, state);
-  request.rebuild({});
+  request.rebuild_markers();
   request.update_finish_reason();
   initial_state_ = request.state();
 

@@ -107,9 +107,10 @@ class DrawPass {
     lookahead = ahead;
     std::uint64_t candidates = 0;
     for (int i = 0; i < kTileGroup; i += kLanes) {
-      // The bits of a float, as an integer, are a lower bound on its logarithm.
+      // `log2_below` of the hash, whose low 16 bits were dropped. A half of 0 passes any limit.
       const Floats least = __builtin_convertvector(load_as<Ints>(&least_halves[i]), Floats);
-      const Floats bits = __builtin_convertvector(bits_as<Ints>(least), Floats) * 0x1p-23F - 111;
+      const Floats bits =
+          __builtin_convertvector(bits_as<Ints>(least), Floats) * 0x1p-23F - (127.0F - 16);
       candidates |= bitmask(bits <= limit_bits(load(row_.tile_max + group + i), best)) << i;
     }
     for_each_bit(candidates & tiles, 0, [&](int i) {

@@ -87,7 +87,7 @@ static __global__ void __launch_bounds__(kThreads)
 }
 
 // Sums the mass of the rows that have `Plan::raw_total`, with a warp for each strip. It follows the
-// two kernels above, and starts its loads before they end.
+// two kernels above.
 template <DType kType, bool kRegular>
 static __global__ void __launch_bounds__(kSummaryThreads)
     total_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace) {

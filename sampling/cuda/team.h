@@ -132,6 +132,9 @@ class BlockTeam : public Block, public SharedRow {
       SAMEDRAW_NO_UNROLL
       for (int strip = thread_index() + kThreads; strip < strips; strip += kThreads)
         nans += summary.strip_nans()[strip];
+      SAMEDRAW_NO_UNROLL
+      for (int strip = thread_index(); strip < strips && summed; strip += kThreads)
+        top = fmaxf(top, summary.strip_max()[strip]);
     }
     nans = Add::warp(nans);
     const std::uint32_t own_top = Max::warp(ordinal(top));

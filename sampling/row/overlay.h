@@ -216,13 +216,14 @@ class Overlay {
     flag_if_stale(id, highest);
   }
 
-  // `change_each` in three loops, of which the compiler can give the middle one vectors.
+  // `change_each` with separate loops to read, edit and store, so that the edit can use vectors.
   template <class Id, class Detail, class F>
   SAMEDRAW_TEAM void change_in_blocks(int n, bool first, Id id, Detail detail, F edit) const {
     constexpr int kBlock = 128;
     const Overlay self = *this;  // a copy, which no store can change
     std::array<float, kBlock> old;
     std::array<float, kBlock> edited;
+    std::array<float, kBlock> highest;
     for (int begin = 0; begin < n; begin += kBlock) {
       const int size = lesser(n - begin, kBlock);
       for (int i = 0; i < size; ++i) old[i] = self.row_.stored(id(begin + i));
@@ -232,9 +233,9 @@ class Overlay {
       for (int i = 0; i < size; ++i) {
         const float x = clean_by_bits(old[i]);
         edited[i] = clean_by_bits(edit(id(begin + i), x, detail(begin + i)));
-        old[i] = greater(x, edited[i]);
+        highest[i] = greater(x, edited[i]);
       }
-      for (int i = 0; i < size; ++i) self.store(id(begin + i), edited[i], old[i]);
+      for (int i = 0; i < size; ++i) self.store(id(begin + i), edited[i], highest[i]);
     }
   }
 

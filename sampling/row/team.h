@@ -211,9 +211,9 @@ struct SerialTeam {
   }
 
   // A GPU may give one row to several teams, which all run the pipeline up to `join`. In
-  // `share_total` each sums its part of the row's mass. `join` returns
-  // true only for the team that goes on, and again if that team repeats the call. Its `sum_terms`
-  // then returns those totals without a pass.
+  // `share_total` each sums its part of the row's mass. `join` returns true only for the team that
+  // goes on, and again if that team repeats the call. Its `sum_terms` then returns those totals
+  // without a pass.
   static void share_total(const Row& /*row*/, float /*temperature*/, bool /*entropy*/) {}
   static bool join() { return true; }
   // What the team knows of a whole row's mass without a pass over it.

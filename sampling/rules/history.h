@@ -102,6 +102,11 @@ class Request {
   SAMEDRAW_TEAM void rebuild(Histogram histogram) {
     if (slot_.has(Stage::penalties))
       state_.num_counted = recount(team_, slot_, state_.length, histogram);
+    rebuild_markers();
+  }
+
+  // The same but for the penalties' counts.
+  SAMEDRAW_TEAM void rebuild_markers() {
     find_matches(team_, slot_, state_.length);
     find_decay_start();
     find_breaker();

@@ -77,7 +77,33 @@ def test_mixed_batches_agree_with_the_cpu_and_with_float64(kernels):
     tally.assert_excuses_are_rare()
 
 
-@pytest.mark.parametrize("vocab_size", MEDIUM_VOCABS + LARGE_VOCABS)
+# The longest row whose tiles fit shared memory, and a longer one.
+@pytest.mark.parametrize("vocab_size", [294_912, 294_928])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"top_p": 0.9},
+        {"top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.1},
+        {"top_p": 0.3, "temperature": 0.7},
+        {"typical_p": 0.9, "return_entropy": True},
+    ],
+    ids=str,
+)
+def test_a_raw_and_an_edited_total_are_kept_apart(kernels, vocab_size, fields):
+    logits = 4 * torch.randn(1, vocab_size, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def step(device):
+        runner = Runner(vocab_size, device=device)
+        runner.add_request("a", [393], SamplingParams(seed=1, logprobs=0, **fields))
+        return repr(runner.step(["a"], logits.to(device)).tolists())
+
+    with kernels(0) as device:
+        got = step(device)
+    assert got == step("cpu")
+
+
+@pytest.mark.parametrize("vocab_size", [*MEDIUM_VOCABS, *LARGE_VOCABS, 294_929])
 def test_long_rows_agree_with_the_cpu(kernels, vocab_size):
     for seed in vocab_size, vocab_size + 1:
         check_scenario(kernels, Scenario(seed, vocab_size, num_requests=8 + seed % 2, num_steps=2))

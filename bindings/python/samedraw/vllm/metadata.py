@@ -134,9 +134,13 @@ def _read_history(
     if lacking := [i for i, penalty in penalties if penalty != 1.0 and batch.prompts[i] is None]:
         # Its padding is past the vocabulary. A row is cheaper to take from NumPy than from torch.
         prompts = metadata.prompt_token_ids
-        prompts = prompts.numpy(force=True) if isinstance(prompts, torch.Tensor) else prompts
-        for i in lacking:
-            batch.prompts[i] = prompts[i]
+        places: Sequence[int] = lacking
+        if isinstance(prompts, torch.Tensor):
+            if not prompts.is_cpu:  # copies only the rows that are needed
+                prompts, places = prompts[lacking], range(len(lacking))
+            prompts = prompts.numpy(force=True)
+        for i, place in zip(lacking, places, strict=True):
+            batch.prompts[i] = prompts[place]
 
 
 def _read_processor(batch: Batch, processor: Any) -> None:
@@ -147,7 +151,8 @@ def _read_processor(batch: Batch, processor: Any) -> None:
         for i, biases in processor.biases.items():
             batch.own[i]["logit_bias"] = biases
     elif name == "MinTokensLogitsProcessor":
-        # The processor lists a row only for as long as its output is too short.
+        # The processor lists a row only for as long as its output is too short. So any minimum above
+        # the output's length will do, even a length that counts tokens in flight.
         for i, (_, _, stop_token_ids, *_) in processor.min_toks.items():
             length = 0 if (output := batch.outputs[i]) is None else len(output)
             batch.own[i].update(min_tokens=length + 1, stop_token_ids=[*stop_token_ids])
