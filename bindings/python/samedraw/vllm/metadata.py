@@ -151,8 +151,8 @@ def _read_processor(batch: Batch, processor: Any) -> None:
         for i, biases in processor.biases.items():
             batch.own[i]["logit_bias"] = biases
     elif name == "MinTokensLogitsProcessor":
-        # The processor lists a row only for as long as its output is too short. So any minimum above
-        # the output's length will do, even a length that counts tokens in flight.
+        # The processor lists a row only for as long as its output is too short. So any minimum
+        # above the output's length will do, even a length that counts tokens in flight.
         for i, (_, _, stop_token_ids, *_) in processor.min_toks.items():
             length = 0 if (output := batch.outputs[i]) is None else len(output)
             batch.own[i].update(min_tokens=length + 1, stop_token_ids=[*stop_token_ids])
