@@ -88,7 +88,8 @@ class Request {
     const bool stopped = finished() && state_.finish != FinishReason::error;
     const int to = state_.length - static_cast<int>(stopped);
     if (slot_.stopping.on && slot_.stopping.max_pattern_size != 0 && from < to) {
-      const int length = team_.max(1, 0, [&](int /*i*/) { return first_repeat(slot_, from, to); });
+      const int length =
+          team_.max(1, 0, [&](int /*i*/) { return first_repeat<Team>(slot_, from, to); });
       if (length > 0) {
         state_.length = length;
         state_.finish = FinishReason::repetition;

@@ -119,7 +119,9 @@ SAMEDRAW_TEAM void find_matches(Team& team, const Slot& slot, int length) {
 // A pattern repeats where enough tokens in a row equal those one pattern earlier. For sizes within
 // a factor of two, every such run holds one of a few evenly spaced anchors, so it is enough to
 // match all those sizes backward and forward from each anchor (as Main and Lorentz do).
-SAMEDRAW_INLINE int first_repeat(const Slot& slot, int from, int to) {
+// One thread runs this. `Team` keeps each instruction set's copy of its lambdas apart.
+template <class Team>
+SAMEDRAW_TEAM int first_repeat(const Slot& slot, int from, int to) {
   const Stopping& stop = slot.stopping;
   const std::int32_t* tokens = slot.history.tokens;
   std::int32_t* matches = slot.history.matches;
