@@ -9,7 +9,7 @@
 
 namespace samedraw::cuda {
 
-// The most rows that one pair of launches covers, and so the most that have summaries at once.
+// The most rows that one series of launches covers, and so the most that have summaries at once.
 inline constexpr int kLaunchRows = 2048;
 static_assert(kLaunchRows > kMaxDrafts, "an entry's rows are in one launch");
 
