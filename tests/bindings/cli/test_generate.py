@@ -29,14 +29,6 @@ def test_greedy_tokens_and_logprobs_are_the_models(generate, tiny):
     assert (len(got["token_ids"]), got["finish_reason"]) == (8, "length")
 
 
-@pytest.mark.filterwarnings("default:identical completions")
-def test_one_seed_for_equal_prompts_gets_one_warning(cli, tiny):
-    prompts = ["Hi", "Ho", "Hi", "Hi"]
-    status, _, err = cli.run("generate", tiny.folder, *prompts, "--seed", 5, "--max-tokens", 1)
-    assert (status, err.count("\n")) == (0, 1)
-    assert err.startswith("samedraw: warning: identical completions: prompt 1 and prompt 3 have")
-
-
 def test_seeded_tokens_are_the_librarys(generate, tiny):
     (got,) = generate("Hi", "--seed", 5, "--top_p", 0.9, "--dry-multiplier", 1, "--max-tokens", 6)
     params, output = SamplingParams(seed=5, top_p=0.9, dry_multiplier=1), []

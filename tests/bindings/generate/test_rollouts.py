@@ -27,40 +27,6 @@ def test_returned_sequences_use_consecutive_seeds(model):
     assert both[0].tolist()[: len(second)] != second == both[1].tolist()[: len(second)]
 
 
-def test_one_seed_for_equal_prompts_warns_once(model):
-    group = {"input_ids": INPUT_IDS[[2, 0, 0]]}
-    with pytest.warns(UserWarning, match="identical completions: row 1 and row 2") as caught:
-        runs = [ours(model, group, sampling_params=SamplingParams(seed=1)) for _ in range(2)]
-    assert len(caught) == 1
-    assert torch.equal(runs[0][1], runs[1][2])
-
-
-@pytest.mark.filterwarnings("error:identical completions")
-def test_groups_of_successive_calls_overlap_unless_their_seeds_are_derived(model):
-    def distinct(seed_of):
-        options = {"do_sample": True, "num_return_sequences": 4, "min_new_tokens": 12}
-        params = [SamplingParams(seed=seed_of(step)) for step in range(2)]
-        runs = [
-            ours(model, {"input_ids": INPUT_IDS[:1]}, sampling_params=p, **options) for p in params
-        ]
-        return len(torch.cat(runs).unique(dim=0))
-
-    assert distinct(samedraw.derive_seed) == 8
-    with pytest.warns(UserWarning, match=r"completion i uses seed \+ i"):
-        assert distinct(int) == 5
-
-
-@pytest.mark.filterwarnings("error:identical completions")
-def test_rows_with_equal_ids_and_one_seed_are_told_apart_by_their_other_inputs(model):
-    def run(input_ids):
-        embeds = model.get_input_embeddings()(input_ids).detach()
-        ours(model, {"inputs_embeds": embeds}, sampling_params=SamplingParams(seed=1))
-
-    run(INPUT_IDS)
-    with pytest.warns(UserWarning, match="row 0 and row 1"):
-        run(INPUT_IDS[[0, 0]])
-
-
 def test_padded_tensors_hold_the_lists_and_rescore_to_the_same_bits(model):
     failing = ROLLOUT.replace(allowed_token_ids=[9], bad_words_token_ids=[[9]])
     params = [ROLLOUT, ROLLOUT.replace(max_tokens=5), failing]

@@ -152,14 +152,6 @@ def test_a_failed_row_is_named_in_the_result(model):
     assert (got.finish_reasons, list(got.errors)) == (["length", "error"], [1])
 
 
-@pytest.mark.filterwarnings("error:identical completions")
-def test_one_seed_warns_only_for_equal_audio(model):
-    inputs, params = audio(FRAMES, FRAMES), SamplingParams(seed=1)
-    ours(model, inputs, sampling_params=params)
-    with pytest.warns(UserWarning, match="row 0 and row 1"):
-        ours(model, {name: value[[0, 0]] for name, value in inputs.items()}, sampling_params=params)
-
-
 def test_padded_tensors_are_refused(model):
     with pytest.raises(ValueError, match="cannot have return_padded"):
         ours(model, audio(FRAMES), return_padded=True, return_dict_in_generate=True)

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from samedraw import Lists, Runner, TokenLogprobs, dp
-from samedraw._seed_watch import NoSeedWatch
 from samedraw.cli.drafts import Drafter, look_up_drafts
 from samedraw.cli.grammar import Grammar, bitmask_for
 from samedraw.cli.job import Job, Request
@@ -56,7 +55,6 @@ class Engine:
         self._job, self.vocabulary, self._model = job, vocabulary, model
         capacity = min(job.batch_size, total)
         self._runner = Runner(vocabulary.size, capacity, str(model.device), **job.runner_options)
-        self._runner._seed_watch = NoSeedWatch()  # `make_requests` has seen all ranks' requests.
         self._drafters: dict[str, Drafter] = {}
         self._draft_model: tuple[Model, int] | None = None
         if (name := job.draft_model) is not None:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import argparse
 import secrets
-import sys
-import warnings
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from samedraw import Runner, SamplingParams
-from samedraw._seed_watch import NoSeedWatch, SeedWatch
 from samedraw.cli import flags
 from samedraw.cli.arguments import DEFAULT_BATCH_SIZE
 from samedraw.cli.files import read_object
@@ -20,7 +17,6 @@ from samedraw.cli.grammar import Grammar
 from samedraw.cli.model import ModelSpec, Vocabulary
 from samedraw.cli.prompts import Prompt, errors_at
 from samedraw.cli.settings import Settings
-from samedraw.cli.terminal import escape
 from samedraw.cli.watermark import read_watermark
 from samedraw.request_body.layers import flatten
 from samedraw.runner import BatchProcessor
@@ -151,14 +147,6 @@ def with_settings(
         yield prompt, known[key]
 
 
-def _warn_of_seeds(problem: str, _advice: str) -> None:
-    advice = "Ask for several completions with -n, or give seeds that are far apart"
-    with warnings.catch_warnings(record=True) as shown:  # So that PYTHONWARNINGS applies.
-        warnings.warn(f"{problem}. {advice}", stacklevel=1)
-    for warning in shown:
-        print(f"samedraw: warning: {escape(str(warning.message))}", file=sys.stderr)
-
-
 def make_requests(
     prompts: list[Prompt],
     defaults: Mapping[str, Any],
@@ -169,7 +157,6 @@ def make_requests(
 ) -> list[Request]:
     """The requests of all prompts. What a runner would refuse is refused now, with its place."""
     checker = Runner(vocabulary.size, max_num_reqs=1, **runner_options)
-    checker._seed_watch, watch = NoSeedWatch(), SeedWatch("{}", _warn_of_seeds)
     can_think = markers is not None or "think_end_ids" in runner_options
     requests = []
     for prompt, settings in with_settings(prompts, defaults, vocabulary):
@@ -186,12 +173,10 @@ def make_requests(
             if params.seed is None and params.temperature > 0:
                 # Chosen here so that it can be shown, and any completion repeated with --seed.
                 params = params.replace(seed=secrets.randbits(31))
-            likeness = hash((*token_ids, repr(settings.schema)))
             for i in range(n := settings.n):
                 name = f"prompt {prompt.id}" + (f", completion {i + 1} of {n}" if n > 1 else "")
                 own = params.for_completion(i) if i else params
                 requests.append(Request(prompt, token_ids, own, settings, i, name, markers))
-                watch.add(name, likeness, own)
             requests[-1].grammar(vocabulary)
             checker.add_request(prompt.id, token_ids, requests[-1].runner_params(vocabulary))
             checker.remove_request(prompt.id)

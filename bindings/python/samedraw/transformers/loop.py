@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from samedraw._seed_watch import SeedWatch
 from samedraw.params import SamplingParams, is_greedy
 from samedraw.text import Detokenizer
 from samedraw.transformers.outer_call import GenerateCall
@@ -75,7 +74,6 @@ def generate(
 
     mask_name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
     prompts = _prompts(input_ids, model_kwargs.get(mask_name))
-    _watch_seeds(call.rows, prompts, params, model_kwargs)
     texts = {
         index: Detokenizer(sampling_tokenizer, prompts[index], stop, min_tokens=own.min_tokens)
         for index, ((_, stop), own) in enumerate(zip(rows, params, strict=True))
@@ -132,24 +130,6 @@ def _warn_of_conflicts(
             f"minimum of {least} new tokens",
             stacklevel=3,
         )
-
-
-def _watch_seeds(
-    rows: list[int], prompts: list[list[int]], params: list[SamplingParams], inputs: dict[str, Any]
-) -> None:
-    """Rows with equal ids may differ in their images, audio or embeddings, which sums stand for."""
-    if all(own.seed is None for own in params):
-        return
-    values = [getattr(value, "last_hidden_state", value) for value in inputs.values()]
-    tensors = [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
-    if any(tensor.shape[:1] != (len(rows),) for tensor in tensors):
-        return  # Nothing says which row each part belongs to.
-    sums = [
-        tensor.reshape(len(rows), -1).sum(1, dtype=torch.float32).tolist() for tensor in tensors
-    ]
-    watch = SeedWatch("row {}")
-    for row, own, prompt, *others in zip(rows, params, prompts, *sums, strict=True):
-        watch.add(row, (tuple(prompt), *others), own)
 
 
 def _prompts(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:

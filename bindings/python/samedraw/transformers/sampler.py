@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from samedraw._extension import info
-from samedraw._seed_watch import NoSeedWatch
 from samedraw.lists import TokenLogprobs
 from samedraw.params import SamplingParams
 from samedraw.runner import Runner
@@ -75,9 +74,6 @@ class Sampler:
             **self._options,
         }
         runner = Runner(vocab_size, num_rows, str(logits.device), **options)
-        runner._seed_watch = (
-            NoSeedWatch()
-        )  # The loop has compared the rows, with their other inputs.
         for row, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
             runner.add_request(str(row), prompt, params)
         return runner
