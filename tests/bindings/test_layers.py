@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "dp": {"core", "errors", "scoring"},
     "bench": {"core", "scoring"},
     "transformers": {"core", "fields", "errors", "request_body", "text"},
-    "_adapter": {"core", "fields", "errors", "request_body"},
+    "_adapter": {"core", "fields", "errors", "_brief", "request_body"},
     "sglang": {"_adapter", "core", "errors"},
     "vllm": {"_adapter", "core", "fields", "errors", "_brief", "request_body", "text", "dp"},
     "cli": {"core", "fields", "errors", "request_body", "text", "dp", "bench", "transformers"},

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from samedraw._adapter import places
 from samedraw.errors import ParameterError
 from samedraw.fields import FIELDS
 from samedraw.request_body import OTHER_NAMES, to_fields
@@ -26,18 +27,14 @@ def _nearest_field(name: str) -> str | None:
 class ExtraControls:
     """One engine's mapping, which the engine and its other plugins use too.
 
-    Args:
-        engine: The engine's name, for messages.
-        place: The mapping's name in a request.
-        refused: Why each of these fields cannot be set there.
-        not_ours: Names that samedraw knows, but that mean something else there.
+    `places` has the fields that cannot be set there.
     """
 
-    def __init__(
-        self, engine: str, place: str, refused: Mapping[str, str], not_ours: Collection[str]
-    ) -> None:
-        self._engine, self._place, self._refused = engine, place, refused
-        self.names = frozenset((*FIELDS, *OTHER_NAMES)).difference(not_ours)
+    def __init__(self, engine: places.Engine) -> None:
+        self._engine, self._place = engine, places.MAPPINGS[engine]
+        self.refused = places.refusals(engine)
+        """Why each of these fields cannot be set there."""
+        self.names = frozenset((*FIELDS, *OTHER_NAMES)).difference(places.NOT_OURS[engine])
         """The keys that are samedraw's."""
         self._checked = self.names | set(MISSING_CONTROLS.split())
 
@@ -63,8 +60,8 @@ class ExtraControls:
             return {}
         fields = to_fields(own, tokenizer=None if _TEXT_NAMES.isdisjoint(own) else load_tokenizer())
         for name in (*own, *fields):
-            if name in self._refused:
-                raise self._refusal(name, self._refused[name])
+            if name in self.refused:
+                raise self._refusal(name, self.refused[name])
         return fields
 
     @staticmethod

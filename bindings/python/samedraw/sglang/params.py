@@ -13,30 +13,7 @@ from samedraw.params import is_greedy
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
 
-_REFUSED_EXTRAS = {
-    **dict.fromkeys(
-        (
-            "ignore_eos",
-            "logprob_token_ids",
-            "logprobs",
-            "max_kept_tokens",
-            "max_tokens",
-            "min_tokens",
-            "prompt_logprob_start",
-            "prompt_logprob_token_ids",
-            "prompt_logprobs",
-            "return_sampling_mask",
-            "seed",
-            "stop_token_ids",
-            "watermark",
-        ),
-        "SGLang acts on it too, so give it as a field of the request itself",
-    ),
-    "repetition_detection": "SGLang does the stopping, and has no such rule",
-    "return_entropy": "SGLang's replies have no place for it",
-    "logits_processors": "code travels in SGLang's custom_logit_processor",
-}
-EXTRAS = ExtraControls("SGLang", "custom_params", _REFUSED_EXTRAS, ("include",))
+EXTRAS = ExtraControls("SGLang")
 
 # SGLang measures top-p on the whole distribution, not on what top-k or min-p leave.
 _FILTER_ORDER = ("temperature", "top_n_sigma", "top_h", "top_p", "min_p", "top_k")

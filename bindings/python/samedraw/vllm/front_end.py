@@ -29,8 +29,8 @@ TRANSLATION = "vllm.entrypoints.speech_to_text.translation.protocol:TranslationR
 # What a body may hold beside vLLM's own fields. The names of OpenAI's and vLLM's fields are left
 # out, since an endpoint that lacks one of those is vLLM's concern.
 _CONTROLS = frozenset((*params.EXTRAS.names, *MISSING_CONTROLS.split())) - {
-    *params.REFUSED_EXTRAS,
-    *(name for name, field in RENAMED.items() if field in params.REFUSED_EXTRAS),
+    *params.EXTRAS.refused,
+    *(name for name, field in RENAMED.items() if field in params.EXTRAS.refused),
     "echo",
     "top_logprobs",
 }

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from samedraw import Runner, SamplingParams, Watermark
 from samedraw._adapter import ExtraControls
-from samedraw._seed_watch import NoSeedWatch
 from samedraw.errors import ParameterError
 from samedraw.request_body import to_fields
 from samedraw.vllm.support import has_custom_processors
@@ -34,34 +33,7 @@ _SAME_NAMES = (
 # Those that the worker leaves to vLLM's scheduler and model runners.
 _ENGINE_NAMES = ("seed", "max_tokens", "ignore_eos", "prompt_logprobs", "repetition_detection")
 
-REFUSED_EXTRAS = {
-    **dict.fromkeys(
-        (
-            "ignore_eos",
-            "logprob_token_ids",
-            "logprobs",
-            "max_tokens",
-            "min_tokens",
-            "prompt_logprob_start",
-            "prompt_logprob_token_ids",
-            "prompt_logprobs",
-            "repetition_detection",
-            "seed",
-            "stop_token_ids",
-            "watermark",
-            "watermarking",
-        ),
-        "vLLM acts on it too, so give it as a field of the request itself",
-    ),
-    **dict.fromkeys(
-        ("return_sampling_mask", "max_kept_tokens"),
-        "vLLM returns kept sets when it is started with --return-sampling-mask",
-    ),
-    "return_entropy": "vLLM's replies have no place for it",
-    "logits_processors": "code cannot travel with a request; see vLLM's --logits-processors",
-}
-# vLLM's own code reads eos_token_id from the same mapping, and anyone might use "include".
-EXTRAS = ExtraControls("vLLM", "vllm_xargs", REFUSED_EXTRAS, ("eos_token_id", "include"))
+EXTRAS = ExtraControls("vLLM")
 
 
 def make_runner(
@@ -76,7 +48,7 @@ def make_runner(
         markers = _thinking_markers(reasoning)
     # Async scheduling runs ahead of the scheduler, and so past the end of a request.
     run_ahead = 2 * (config.num_speculative_tokens + 1)
-    runner = kind(
+    return kind(
         config.model_config.get_vocab_size(),
         max_num_reqs,
         device,
@@ -86,8 +58,6 @@ def make_runner(
         watermark=_watermark(config.watermark_config),
         **markers,
     )
-    runner._seed_watch = NoSeedWatch()  # A server's clients repeat requests on purpose.
-    return runner
 
 
 def _watermark(settings: Any) -> Watermark | None:
