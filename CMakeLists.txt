@@ -51,6 +51,7 @@ add_library(samedraw STATIC
   runner/assemble.cpp
   runner/checks.cpp
   runner/config.cpp
+  runner/controls.cpp
   runner/footprint.cpp
   runner/lists.cpp
   runner/output.cpp
@@ -70,6 +71,7 @@ add_library(samedraw STATIC
   runner/stepper.cpp
   runner/stored_request.cpp
   runner/watermark.cpp
+  runner/watermark_keys.cpp
   sampling/device/backend.cpp
   sampling/jobs/plan.cpp
   sampling/jobs/shard_plan.cpp

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/output_handle.h"
+#include "bindings/pinned_storages.h"
 #include "bindings/tensors.h"
 #include "bindings/token_ids.h"
 #include "bindings/values.h"
@@ -28,9 +29,6 @@ PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py
 // bad value gets a message in `failed_rows`, and keeps only its `logprobs`, which shape the output.
 std::vector<SamplingParams> params_from_columns(const py::dict& columns, const py::list& own,
                                                 std::map<int, std::string>& failed_rows);
-
-// A hash of a new request's prompt. Empty if it is resumed, or its prompt is not known.
-std::optional<std::size_t> new_prompt_hash(const TokenIds& prompt, const TokenIds& output);
 
 // Calls `callable(prompt ids, output ids, row)`, taking the GIL as it needs to.
 LogitsProcessor processor_from(py::handle callable);

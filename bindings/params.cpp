@@ -25,13 +25,6 @@ void read(py::handle value, Name name, LogitBias& out) {
   }
 }
 
-// One of a few names. The library's refusal would quote a long text whole.
-std::string choice_from(py::handle value, Name name) {
-  std::string text = text_from(value, name);
-  if (constexpr std::size_t kLongest = 64; text.size() > kLongest) name.wrong_value(value);
-  return text;
-}
-
 void read(py::handle value, Name name, LogprobsMode& out) {
   out = parse_logprobs_mode(choice_from(value, name));
 }
@@ -50,8 +43,9 @@ constexpr std::array<std::pair<const char*, Int RepetitionDetection::*>, 3> kRep
     {"max_pattern_size", &RepetitionDetection::max_pattern_size},
     {"min_count", &RepetitionDetection::min_count},
 }};
+constexpr const char* kEndThinking = "end_thinking";
 
-// From a dict, or from an object with the three attributes.
+// From a dict, or from an object with the three numbers as attributes.
 void read(py::handle value, Name name, RepetitionDetection& out) {
   const bool is_dict = PyDict_Check(value.ptr());
   std::size_t found = 0;
@@ -60,9 +54,40 @@ void read(py::handle value, Name name, RepetitionDetection& out) {
     out.*member = int_from(is_dict ? py::object(value[key]) : value.attr(key), name);
     ++found;
   }
-  if (found != (is_dict ? py::len(value) : kRepetitionFields.size())) {
-    const Name keys{name.name, "a dict of min_pattern_size, max_pattern_size and min_count"};
+  const bool has_flag = is_dict ? value.contains(kEndThinking) : py::hasattr(value, kEndThinking);
+  if (has_flag) {
+    out.end_thinking =
+        bool_from(is_dict ? py::object(value[kEndThinking]) : value.attr(kEndThinking),
+                  {name.name, "a dict whose end_thinking is true or false"});
+  }
+  if (found != (is_dict ? py::len(value) - (has_flag ? 1 : 0) : kRepetitionFields.size())) {
+    const Name keys{name.name,
+                    "a dict of min_pattern_size, max_pattern_size, min_count and end_thinking"};
     is_dict ? keys.wrong_value(value) : keys.wrong_type(value);
+  }
+}
+
+void read(py::handle value, Name name, LengthPenalty& out) {
+  const py::tuple pair = items_from(value, name);
+  if (pair.size() != 2) name.wrong_value(value);
+  out = {int_from(pair[0], name), float_from(pair[1], name)};
+}
+
+void read(py::handle value, Name name, ThinkingParams& out) {
+  if (!py::hasattr(value, "items")) name.wrong_type(value);
+  for (const py::handle item : value.attr("items")()) {
+    const auto pair = item.cast<py::tuple>();
+    const std::string key = choice_from(pair[0], name);
+    bool known = false;
+    for_each_thinking_field([&](const char* field, auto member) {
+      if (key != field) return;
+      known = true;
+      if (!pair[1].is_none()) read(pair[1], {field}, (out.*member).emplace());
+    });
+    if (!known) {
+      name.refuse_value(concat("thinking_params cannot have ", brief(pair[0]), ": it must be ",
+                               describe_allowed(name.name)));
+    }
   }
 }
 
@@ -101,6 +126,22 @@ py::object write(const FilterOrder& order) {
 py::object write(const RepetitionDetection& rule) {
   py::dict fields;
   for (const auto& [key, member] : kRepetitionFields) fields[key] = rule.*member;
+  if (rule.end_thinking) fields[kEndThinking] = true;
+  return fields;
+}
+
+py::object write(const LengthPenalty& penalty) {
+  return py::make_tuple(penalty.start, penalty.factor);
+}
+
+py::object write(const ThinkingParams& given) {
+  py::dict fields;
+  for_each_thinking_field([&](const char* name, auto member) {
+    if (const auto& value = given.*member) {
+      const py::object written = write(*value);
+      fields[name] = written.is_none() ? py::list() : written;  // an empty filter_order
+    }
+  });
   return fields;
 }
 
@@ -119,6 +160,8 @@ const char* kind(const LogitBias& /*type*/) { return "logit_bias"; }
 const char* kind(LogprobsMode /*type*/) { return "logprobs_mode"; }
 const char* kind(const FilterOrder& /*type*/) { return "filter_order"; }
 const char* kind(const RepetitionDetection& /*type*/) { return "repetition_detection"; }
+const char* kind(const LengthPenalty& /*type*/) { return "length_penalty"; }
+const char* kind(const ThinkingParams& /*type*/) { return "thinking_params"; }
 const char* kind(const std::vector<LogitsProcessor>& /*type*/) { return "callables"; }
 
 template <class T>
@@ -213,6 +256,7 @@ void bind_params(py::module_& module) {
       .def_static("read", read_params)
       .def("get", [](const SamplingParams& params,
                      const std::string& name) { return access(name).write(params); })
+      .def_readwrite("completion_index", &SamplingParams::completion_index)
       .def("seed_for_completion", [](const SamplingParams& params, py::handle index) {
         return write(params.for_completion(int32_from(index, "index")).seed);
       });

@@ -11,12 +11,11 @@
 namespace samedraw::python {
 namespace {
 
-// What a processor that was given `given` returned, as a plain tensor. `it` names the processor.
-py::object checked_result(const py::object& result, const py::object& given, const char* it,
+// What a processor returned, as a plain tensor of the shape `wanted`. `it` names the processor.
+py::object checked_result(const py::object& result, const py::tuple& wanted, const char* it,
                           const char* result_name, const char* what) {
   if (!is_tensor(result)) refuse(it, " must return a tensor, got ", Py_TYPE(result.ptr())->tp_name);
   py::object plain = plain_tensor(result, result_name);
-  const py::object wanted = given.attr("shape");
   if (const py::object shape = plain.attr("shape"); !shape.equal(wanted)) {
     refuse(it, " must return ", what, " of shape ", std::string(py::str(py::list(wanted))),
            ", got ", std::string(py::str(py::list(shape))));
@@ -31,7 +30,7 @@ void call(const py::object& callable, IdSpan prompt, IdSpan output, std::span<fl
   const py::object given = tensor_over(copy, as<float>(copy), {std::ssize(row)}, {});
   py::object result = callable(TokenIds(prompt.begin(), prompt.end()),
                                TokenIds(output.begin(), output.end()), given);
-  result = checked_result(result, given, "it", "its result", "a row");
+  result = checked_result(result, py::make_tuple(row.size()), "it", "its result", "a row");
   const py::object matrix = result.attr("float")().attr("cpu")().attr("unsqueeze")(0);
   const Held<Logits> edited = logits_from(matrix, {}, static_cast<int>(row.size()));
   std::copy_n(static_cast<const float*>(edited.view.data), row.size(), row.begin());
@@ -63,14 +62,23 @@ class PythonProcessor {
 
   void operator()(IdSpan prompt, IdSpan output, std::span<float> row) const {
     const py::gil_scoped_acquire gil;
+    std::optional<std::string> failure;
     try {
       call(*callable_, prompt, output, row);
     } catch (const py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) throw Interrupted{error};
       const std::string message = text_from(py::str(error.value()), {"a message"});
-      throw std::runtime_error(
-          escape_nuls(concat(Py_TYPE(error.value().ptr())->tp_name, ": ", message)));
+      failure = concat(Py_TYPE(error.value().ptr())->tp_name, ": ", message);
+    } catch (const std::exception& error) {
+      failure = error.what();
     }
+    // The other requests' rows are gone too, so the whole call fails.
+    if (PinnedStorages::any_moved()) {
+      PyErr_SetString(PyExc_RuntimeError,
+                      "a logits processor freed or resized the memory of the step's own tensors");
+      throw Interrupted{py::error_already_set()};
+    }
+    if (failure) throw std::runtime_error(escape_nuls(*failure));
   }
 
  private:
@@ -95,22 +103,27 @@ BatchProcessor batch_processor_from(py::handle callable, Device device) {
     Name{"batch_processor", "a callable"}.wrong_type(callable);
   return [callable, device](const EditedRows& rows) {
     const py::gil_scoped_acquire gil;
-    // A new tensor each time, since the callable may resize the one it gets or set its storage.
+    // The memory is lent even where it is torch's own, so that no tensor over it can free it.
+    const Buffer lent(std::make_shared<Buffer>(rows.buffer), rows.buffer.get());
+    // A new tensor each time, since the callable may reshape the one it gets or set its storage.
     const auto view = [&] {
-      return tensor_over(rows.buffer, rows.data(), {rows.rows, rows.vocab_size}, device);
+      return tensor_over(lent, rows.data(), {rows.rows, rows.vocab_size}, device);
     };
     const py::object own = view();
-    const py::object result = checked_result(callable(view()), own, "batch_processor",
+    const py::object result = checked_result(callable(view()), own.attr("shape"), "batch_processor",
                                              "batch_processor's result", "a tensor");
     if (!result.attr("is_floating_point")().cast<bool>()) {
       throw py::type_error(concat("batch_processor must return floats, got ",
                                   std::string(py::str(result.attr("dtype")))));
     }
-    const bool shares_memory = result.attr("data_ptr")().equal(own.attr("data_ptr")());
-    if (shares_memory && result.attr("is_contiguous")().cast<bool>() &&
+    const auto offset =
+        address_of(result).cast<std::uintptr_t>() - reinterpret_cast<std::uintptr_t>(rows.data());
+    if (offset == 0 && result.attr("is_contiguous")().cast<bool>() &&
         result.attr("dtype").is(own.attr("dtype")) && !result.attr("is_neg")().cast<bool>())
       return;
-    own.attr("copy_")(result.attr("detach")());
+    const bool overlaps = offset < sizeof(float) * rows.rows * rows.vocab_size;
+    const py::object values = result.attr("detach")();
+    own.attr("copy_")(overlaps ? values.attr("clone")() : values);
   };
 }
 

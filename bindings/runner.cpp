@@ -75,6 +75,7 @@ class RunArguments {
   Held<IntMatrix> drafts_;
   OutputHandle::Writing out_;
   RunOptions options_;
+  PinnedStorages pinned_{logits_.tensor, grammar_.tensor, drafts_.tensor};
 };
 
 // Calls set(entry, value) for each item of a mapping from request ids.
@@ -148,10 +149,9 @@ BatchHandle prepare_proposal(Runner& runner, py::handle ids, py::handle max_draf
   return {released(runner, [&] { return runner.prepare_proposal(req_ids.ids, most); })};
 }
 
-// Returns the `new_prompt_hash`.
 template <class R>
-std::optional<std::size_t> add_request(R& runner, py::handle id, py::handle prompt,
-                                       const SamplingParams& params, py::handle output) {
+void add_request(R& runner, py::handle id, py::handle prompt, const SamplingParams& params,
+                 py::handle output) {
   const std::string_view req_id = req_id_from(id);
   const TokenIds prompt_ids = token_ids_from(prompt, "prompt_token_ids", true);
   const TokenIds output_ids = token_ids_from(output, "output_token_ids");
@@ -160,7 +160,6 @@ std::optional<std::size_t> add_request(R& runner, py::handle id, py::handle prom
     give_processors(own.emplace(params), py::cast(&runner, py::return_value_policy::reference));
   released(runner,
            [&] { runner.add_request(req_id, prompt_ids, own ? *own : params, output_ids); });
-  return new_prompt_hash(prompt_ids, output_ids);
 }
 
 // `counts` is None or one row.
@@ -243,6 +242,12 @@ py::class_<R> bind_calls(py::module_& module, const char* name) {
            })
       .def("reserve", [](R& runner) { released(runner, [&] { runner.reserve(); }); })
       .def("seed", [](const R& runner) { return runner.config().seed; })
+      .def("seed_of",
+           [](const R& runner, py::handle id) {
+             const std::string_view req_id = req_id_from(id);
+             const py::gil_scoped_release unlocked;
+             return runner.seed_of(req_id);
+           })
       .def("size", &R::size, no_gil)
       .def("contains", contains<R>)
       .def("memory_bytes", &R::memory_bytes, no_gil)
@@ -265,6 +270,7 @@ RunnerConfig config_from(const py::dict& options) {
       .think_end_ids = ids("think_end_ids"),
       .think_closing_ids = ids("think_closing_ids"),
       .threads = torch_threads(),
+      .on_nan = parse_on_nan(choice_from(options["on_nan"], {"on_nan", "'fail' or 'mask'"})),
   };
   if (!options["seed"].is_none())
     config.seed = static_cast<std::uint64_t>(seed_from(options["seed"], {"seed"}));

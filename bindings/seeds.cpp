@@ -1,4 +1,4 @@
-// derive_seed, and the hash by which the warning about seeds compares prompts.
+// derive_seed.
 #include "samedraw/seeds.h"
 
 #include <pybind11/stl.h>
@@ -26,18 +26,6 @@ std::int64_t derive_seed_from(const py::tuple& given) {
 
 }  // namespace
 
-std::optional<std::size_t> new_prompt_hash(const TokenIds& prompt, const TokenIds& output) {
-  if (prompt.empty() || !output.empty()) return std::nullopt;
-  return std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(prompt.data()), prompt.size() * sizeof(prompt[0])});
-}
-
-void bind_seeds(py::module_& module) {
-  module.def("derive_seed", derive_seed_from);
-  module.def("new_prompt_hash", [](py::handle prompt, py::handle output) {
-    return new_prompt_hash(token_ids_from(prompt, "prompt_token_ids", true),
-                           token_ids_from(output, "output_token_ids"));
-  });
-}
+void bind_seeds(py::module_& module) { module.def("derive_seed", derive_seed_from); }
 
 }  // namespace samedraw::python

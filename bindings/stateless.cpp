@@ -58,6 +58,7 @@ struct Call {
   RunnerConfig config;
   Held<Logits> logits;
   Held<IntMatrix> grammar;
+  PinnedStorages pinned{logits.tensor, grammar.tensor};
 };
 
 OutputHandle sample_rows(const py::dict& runner_options, py::handle logits,

@@ -47,15 +47,13 @@ std::int64_t extent_of(const DlTensor& tensor) {
 // Empty unless the tensor's storage has memory for all its elements. A wrapper subclass has none,
 // though it may give a size and a device, and a slice of one even has a pointer that is not null.
 std::optional<DlTensor> in_own_memory(py::handle tensor) {
-  static const Method storage_of("untyped_storage");
-  static const Method start_of("data_ptr");
   static const Method size_of("nbytes");
   if (!py::type::handle_of(tensor).is(tensor_type()) && in_python("is_hollow")(tensor).cast<bool>())
     return {};
   try {
     const DlTensor found = describe(tensor);
     const py::object storage = storage_of(tensor);
-    const auto start = start_of(storage).cast<std::uintptr_t>();
+    const auto start = address_of(storage).cast<std::uintptr_t>();
     const std::int64_t bytes = extent_of(found) * found.type.bytes();
     const std::uintptr_t end = reinterpret_cast<std::uintptr_t>(found.data) + bytes;
     if (bytes > 0 && (start == 0 || end > start + size_of(storage).cast<std::size_t>())) return {};
@@ -108,6 +106,16 @@ Held<DlTensor> with_plain_rows(Held<DlTensor> matrix) {
 }
 
 }  // namespace
+
+py::object storage_of(py::handle tensor) {
+  static const Method method("untyped_storage");
+  return method(tensor);
+}
+
+py::object address_of(py::handle storage) {
+  static const Method method("data_ptr");
+  return method(storage);
+}
 
 bool is_tensor(py::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type().ptr())) !=

@@ -23,6 +23,9 @@ std::int64_t columns_of(const Held<Logits>& logits);
 Held<IntMatrix> ints_from(py::handle object, const char* name, Device device, bool token_ids);
 
 bool is_tensor(py::handle object);
+py::object storage_of(py::handle tensor);
+// Of a storage's or a tensor's first byte, as a Python int.
+py::object address_of(py::handle storage);
 // A tensor whose values are in its own memory: `object`, or the one that it wraps, as a replicated
 // DTensor does. Raises, naming the type, if there is none. What is no tensor is returned as it is.
 py::object plain_tensor(py::handle object, const char* name);

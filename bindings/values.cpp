@@ -102,6 +102,12 @@ std::string text_from(py::handle value, Name name) {
   return bytes;
 }
 
+std::string choice_from(py::handle value, Name name) {
+  std::string text = text_from(value, name);
+  if (constexpr std::size_t kLongest = 64; text.size() > kLongest) name.wrong_value(value);
+  return text;
+}
+
 py::tuple items_from(py::handle value, Name name) {
   auto source = py::reinterpret_borrow<py::object>(value);
   if (!PyList_CheckExact(value.ptr()) && !PyTuple_CheckExact(value.ptr())) {

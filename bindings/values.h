@@ -40,6 +40,8 @@ Seed seed_from(py::handle value, Name name);
 py::object seed_to_python(Seed seed);
 // UTF-8, with a backslash escape for a lone surrogate.
 std::string text_from(py::handle value, Name name);
+// One of a few names. A long text is refused here, since the library would quote it whole.
+std::string choice_from(py::handle value, Name name);
 
 // The items of a list, tuple, set, array or the like, but not of a string or a mapping.
 py::tuple items_from(py::handle value, Name name);

@@ -1,32 +1,40 @@
 // Watermark. A misplaced key could be any argument, so no error here quotes a value.
 #include "samedraw/watermark.h"
 
+#include <pybind11/stl.h>
+
 #include "bindings/module.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw::python {
 namespace {
 
-Watermark read_watermark(py::handle key, py::handle scheme, py::handle context_width,
-                         py::handle max_history, py::handle search_prompt) {
-  const auto secret = [](const char* name, const char* allowed) {
-    return Name{.name = name, .allowed = allowed, .secret = true};
+// `given` has all of the Python class's keywords.
+Watermark read_watermark(const py::dict& given) {
+  const auto read = [&](const char* keyword, const char* allowed, auto from) {
+    const std::string name = concat("a watermark's ", keyword);
+    return from(given[keyword], Name{.name = name.c_str(), .allowed = allowed, .secret = true});
   };
-  const auto integer = [&](py::handle value, const char* name) {
+  const auto has = [&](const char* keyword) { return !given[keyword].is_none(); };
+  const auto integer = [&](const char* keyword) {
     return static_cast<int>(
-        std::clamp<Int>(int_from(value, secret(name, "an integer")), INT32_MIN, INT32_MAX));
+        std::clamp<Int>(read(keyword, "an integer", int_from), INT32_MIN, INT32_MAX));
   };
-  const Name key_name = secret("a watermark's key", "an integer in [0, 2^64)");
-  const Seed number = seed_from(key, key_name);
-  if (number < 0) key_name.wrong_value(key);
-  Watermark watermark{
-      .key = static_cast<std::uint64_t>(number),
-      .scheme = parse_watermark_scheme(text_from(scheme, secret("a watermark's scheme", "a str"))),
-      .context_width = integer(context_width, "a watermark's context_width"),
-      .search_prompt =
-          bool_from(search_prompt, secret("a watermark's search_prompt", "true or false"))};
-  if (!max_history.is_none())
-    watermark.max_history = integer(max_history, "a watermark's max_history");
+  const auto key = [&](const char* keyword) {
+    return read(keyword, "an integer in [0, 2^64)", [](py::handle value, Name name) {
+      const Seed number = seed_from(value, name);
+      if (number < 0 || number > UINT64_MAX) name.wrong_value(value);
+      return static_cast<std::uint64_t>(number);
+    });
+  };
+  Watermark watermark{.key = key("key"),
+                      .scheme = parse_watermark_scheme(read("scheme", "a str", text_from)),
+                      .context_width = integer("context_width"),
+                      .search_prompt = read("search_prompt", "true or false", bool_from),
+                      .max_probability = read("max_probability", "a number", float_from)};
+  if (has("max_history")) watermark.max_history = integer("max_history");
+  if (has("second_key")) watermark.second_key = key("second_key");
+  if (has("alpha")) watermark.alpha = read("alpha", "a number", float_from);
   watermark.validate();
   return watermark;
 }
@@ -47,6 +55,8 @@ void bind_watermark(py::module_& module) {
   py::class_<Watermark>(module, "Watermark")
       .def(py::init(&read_watermark))
       .def_readonly("key", &Watermark::key)
+      .def_readonly("second_key", &Watermark::second_key)
+      .def("completions_differ", &Watermark::completions_differ)
       .def("detect", detect);
 }
 

@@ -28,14 +28,16 @@ PYTHON_TYPES = {
     "logprobs_mode": ("str", "str"),
     "filter_order": ("str | Iterable[str]", "str | list[str]"),
     "repetition_detection": ("Mapping[str, int] | object", "dict[str, int]"),
+    "thinking_params": ("Mapping[str, Any]", "dict[str, Any]"),
+    "length_penalty": ("Sequence[float]", "tuple[int, float]"),
     "callables": ("Iterable[LogitsProcessor]", "list[LogitsProcessor]"),
 }
 
 TYPES_TEMPLATE = '''\
 """The fields of `SamplingParams` for type checkers. Written by ci/write_parameters.py."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import SupportsFloat, SupportsIndex, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat, SupportsIndex, TypedDict
 
 from torch import Tensor
 

@@ -29,6 +29,7 @@ add_library(samedraw_bindings OBJECT
   bindings/output.cpp
   bindings/output_handle.cpp
   bindings/params.cpp
+  bindings/pinned_storages.cpp
   bindings/process_group.cpp
   bindings/processors.cpp
   bindings/runner.cpp

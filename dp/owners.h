@@ -1,4 +1,5 @@
-// Which rank samples each request. Ranks that make the same calls reach the same answers.
+// Which rank samples each request, and with what seed. Ranks that make the same calls reach the
+// same answers.
 #pragma once
 
 #include <algorithm>
@@ -22,22 +23,27 @@ class Owners {
     return static_cast<int>(std::min_element(loads_.begin(), loads_.end()) - loads_.begin());
   }
 
-  void add(std::string_view id, int rank) {
+  void add(std::string_view id, int rank, std::uint64_t seed) {
     const std::scoped_lock lock(mutex_);
-    owners_.emplace(id, rank);
+    owners_.emplace(id, Record{rank, seed});
     ++loads_[rank];
   }
 
   void remove(std::string_view id) {
     const std::scoped_lock lock(mutex_);
     const auto found = find(id);
-    --loads_[found->second];
+    --loads_[found->second.rank];
     owners_.erase(found);
   }
 
   [[nodiscard]] int of(std::string_view id) const {
     const std::scoped_lock lock(mutex_);
-    return find(id)->second;
+    return find(id)->second.rank;
+  }
+
+  [[nodiscard]] std::uint64_t seed_of(std::string_view id) const {
+    const std::scoped_lock lock(mutex_);
+    return find(id)->second.seed;
   }
 
   [[nodiscard]] bool contains(std::string_view id) const {
@@ -51,7 +57,11 @@ class Owners {
   }
 
  private:
-  using Map = std::map<std::string, int, std::less<>>;
+  struct Record {
+    int rank;
+    std::uint64_t seed;
+  };
+  using Map = std::map<std::string, Record, std::less<>>;
 
   [[nodiscard]] Map::const_iterator find(std::string_view id) const {
     const auto found = owners_.find(id);

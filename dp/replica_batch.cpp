@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "sampling/cpu/kernels.h"
 #include "sampling/jobs/columns.h"
@@ -11,12 +12,14 @@
 namespace samedraw::dp {
 namespace {
 
+constexpr std::size_t kCheckBytes = 8;
+
 constexpr std::size_t in_words(std::size_t bytes) { return (bytes + 7) / 8 * 8; }
 
 // Of one row.
 std::int64_t result_bytes(const TableShape& shape, const ReportOptions& report, int vocab_size) {
   const Place next = Place{}.after(1, report, vocab_size, shape.columns);
-  std::int64_t bytes = sizeof(OwnedHead);
+  std::int64_t bytes = sizeof(Choice);
   for_each_column<Table>([&](auto column) {
     if (has_column(shape, column.cells))
       bytes += column.start(next, shape.columns) * sizeof column.blank;
@@ -41,15 +44,19 @@ void ReplicaBatch::lay_out(const RunnerParts& runner, std::shared_ptr<const Batc
     pick_own(runner, own_stepper, rank);
 }
 
-// A second message has the sums of the requests that are sampled from shards, and then the results
-// of those that its sender owns.
+// A second message has the sums of the requests that are sampled from shards and a check of each
+// other request, and then the results of those that its sender owns.
 void ReplicaBatch::lay_out_messages(const RunnerParts& runner) {
   const Manifest& manifest = *whole->manifest;
   entries.resize(owners.size());
   std::int64_t first = sizeof(MessageHead);
   std::int64_t second = sizeof(MessageHead);
   for (std::size_t i = 0; i < entries.size(); ++i) {
-    if (whole->slots[i] < 0 || owners[i] != kNoOwner) continue;
+    if (whole->slots[i] < 0) continue;
+    if (owners[i] != kNoOwner) {
+      entries[i].check_at = std::exchange(second, second + kCheckBytes);
+      continue;
+    }
     const ShardPlan plan = shard_plan_for(runner.requests.record(whole->slots[i])->request.slot());
     entries[i] = {plan, first, second, kNoOwner, 0, {}, 0};
     first += manifest.entries[i].rows * plan.summary_bytes();
@@ -60,8 +67,9 @@ void ReplicaBatch::lay_out_messages(const RunnerParts& runner) {
     if (owners[i] == kNoOwner) continue;
     const Manifest::Entry& entry = manifest.entries[i];
     const std::int64_t each = result_bytes(manifest.shape, entry.request->ask, manifest.vocab_size);
-    entries[i] = {{}, 0,   static_cast<std::int64_t>(second_bytes[owners[i]]), owners[i], 0,
-                  {}, each};
+    entries[i].second_at = static_cast<std::int64_t>(second_bytes[owners[i]]);
+    entries[i].owner = owners[i];
+    entries[i].result_bytes = each;
     second_bytes[owners[i]] += entry.rows * each;
   }
   for (std::size_t& bytes : second_bytes) bytes = in_words(bytes);
@@ -80,8 +88,8 @@ void ReplicaBatch::make_room_for_any(int most_owned) {
     shape.rows = layout == Layout::rows
                      ? std::ssize(rows_of[rank])
                      : std::min(rows, std::int64_t{most_owned} * whole->manifest->max_tokens);
-    second_bytes[rank] =
-        in_words(sizeof(MessageHead) + shape.rows * sizeof(OwnedHead) + shape.bytes());
+    second_bytes[rank] = in_words(sizeof(MessageHead) + entries.size() * kCheckBytes +
+                                  shape.rows * sizeof(Choice) + shape.bytes());
   }
 }
 

@@ -29,10 +29,28 @@ void write(Writer& writer, const LogitBias& biases) {
   }
 }
 
+void write(Writer& writer, const RepetitionDetection& rule) {
+  for (const Int number : {rule.min_pattern_size, rule.max_pattern_size, rule.min_count})
+    write(writer, number);
+  write(writer, rule.end_thinking);
+}
+
+void write(Writer& writer, const LengthPenalty& penalty) {
+  write(writer, penalty.start);
+  write(writer, penalty.factor);
+}
+
+void write(Writer& writer, const ThinkingParams& fields);
+
 template <class T>
 void write(Writer& writer, const std::optional<T>& value) {
   write(writer, value.has_value());
   if (value) write(writer, *value);
+}
+
+void write(Writer& writer, const ThinkingParams& fields) {
+  for_each_thinking_field(
+      [&](const char* /*name*/, auto member) { write(writer, fields.*member); });
 }
 
 template <class T>
@@ -59,21 +77,38 @@ void read(Reader& reader, const char* name, LogitBias& biases) {
   }
 }
 
+void read(Reader& reader, const char* name, RepetitionDetection& rule) {
+  rule = {reader.fixed<Int>(), reader.fixed<Int>(), reader.fixed<Int>(), reader.flag(name)};
+}
+
+void read(Reader& reader, const char* /*name*/, LengthPenalty& penalty) {
+  penalty = {reader.fixed<Int>(), reader.fixed<double>()};
+}
+
+void read(Reader& reader, const char* name, ThinkingParams& fields);
+
 template <class T>
 void read(Reader& reader, const char* name, std::optional<T>& value) {
   if (reader.flag(name)) read(reader, name, value.emplace());
+}
+
+void read(Reader& reader, const char* /*name*/, ThinkingParams& fields) {
+  for_each_thinking_field(
+      [&](const char* name, auto member) { read(reader, name, fields.*member); });
 }
 
 }  // namespace
 
 void write_params(Writer& writer, const SamplingParams& params) {
   for_each_field([&](const Field& /*field*/, auto member) { write(writer, params.*member); });
+  writer.number(params.completion_index);
 }
 
 SamplingParams read_params(Reader& reader) {
   SamplingParams params;
   for_each_field(
       [&](const Field& field, auto member) { read(reader, field.name, params.*member); });
+  params.completion_index = static_cast<int>(reader.number("a completion's index", 0, INT32_MAX));
   return params;
 }
 

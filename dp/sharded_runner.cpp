@@ -7,6 +7,8 @@
 #include "dp/request_wire.h"
 #include "dp/sharded_start.h"
 #include "dp/sharded_step.h"
+#include "runner/request_seed.h"
+#include "samedraw/seeds.h"
 
 namespace samedraw::dp {
 namespace {
@@ -39,11 +41,11 @@ struct ShardedRunner::State {
         layout(how),
         lockstep(in_lockstep),
         owners(group->size()),
-        runner(start_runner(*group, config, layout, lockstep, number)) {
+        runner(start_runner(*group, config, layout, lockstep, shared)) {
     config.seed = runner.config().seed;
     if (has_replicas(layout, lockstep)) replicas.emplace(*group, layout, lockstep, owners, runner);
     if (lockstep) group->allow_unchecked_sizes();
-    note(std::to_string(number));
+    note(std::to_string(shared.number));
   }
 
   void note(std::string_view text) {
@@ -65,7 +67,7 @@ struct ShardedRunner::State {
   std::vector<Payload> begin_round(std::string_view call, const Check& check) const {
     return group->exchange(call, [&](Round& round) {
       check_in_step();
-      round.agree("which ShardedRunner is called", "number " + std::to_string(number));
+      round.agree("which ShardedRunner is called", "number " + std::to_string(shared.number));
       if (lockstep)
         round.agree("the calls so far, since the ranks have drifted apart", std::to_string(calls));
       check(round);
@@ -187,7 +189,8 @@ struct ShardedRunner::State {
   Layout layout;
   bool lockstep;
   Owners owners;
-  std::int64_t number = 0;
+  SharedStart shared;
+  std::uint64_t arrivals = 0;
   Runner runner;
   std::optional<ReplicaStepper> replicas;
   std::uint64_t calls = 0;  // a digest of those that had no round
@@ -210,10 +213,16 @@ void ShardedRunner::add_request(std::string_view req_id,
                                 std::span<const std::int32_t> output_token_ids,
                                 std::optional<std::uint32_t> position) {
   const int owner = state_->owners.next();
+  // Where the caller gives no seed, the ranks derive the same new one.
+  SamplingParams seeded = params;
+  const std::uint64_t seed = given_seed(config(), params, req_id)
+                                 .value_or(derive_seed(state_->shared.entropy, state_->arrivals));
+  seeded.seed = seed;
   bool added = false;
   try {
     state_->begin("add_request", [&](Round& round) {
       check_new(req_id, contains(req_id), size(), config());
+      params.validate();
       Writer written;
       write_params(written, params);
       round.agree("req_id", quoted(req_id));
@@ -222,14 +231,15 @@ void ShardedRunner::add_request(std::string_view req_id,
       round.agree("output_token_ids", counted(output_token_ids));
       round.agree("position", position ? std::to_string(*position) : "none");
       if (!state_->keeps(owner)) return;
-      state_->runner.add_request(req_id, prompt_token_ids, params, output_token_ids, position);
+      state_->runner.add_request(req_id, prompt_token_ids, seeded, output_token_ids, position);
       added = true;
     });
   } catch (...) {
     if (added) state_->runner.remove_request(req_id);
     throw;
   }
-  state_->owners.add(req_id, owner);
+  state_->owners.add(req_id, owner, seed);
+  ++state_->arrivals;
 }
 
 void ShardedRunner::remove_request(std::string_view req_id) {
@@ -362,6 +372,9 @@ void ShardedRunner::set_stream(void* stream) {
 }
 
 int ShardedRunner::owner(std::string_view req_id) const { return state_->owners.of(req_id); }
+std::uint64_t ShardedRunner::seed_of(std::string_view req_id) const {
+  return state_->owners.seed_of(req_id);
+}
 Layout ShardedRunner::layout() const { return state_->layout; }
 bool ShardedRunner::lockstep() const { return state_->lockstep; }
 const RunnerConfig& ShardedRunner::config() const { return state_->config; }

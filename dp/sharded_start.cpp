@@ -4,24 +4,31 @@
 
 #include "dp/request_wire.h"
 #include "dp/round.h"
+#include "runner/request_seed.h"
 #include "sampling/row/philox.h"
 
 namespace samedraw::dp {
 namespace {
 
-// All but the key, which must stay out of errors.
+// All but the keys, which must stay out of errors.
 std::string settings_of(const std::optional<Watermark>& watermark) {
   if (!watermark) return "none";
   const std::optional<int> history = watermark->max_history;
-  return concat(kWatermarkSchemeNames.at(static_cast<std::size_t>(watermark->scheme)),
-                " with context_width ", watermark->context_width,
-                history ? concat(", max_history ", *history) : "",
-                watermark->search_prompt ? ", search_prompt" : "");
+  return concat(
+      kWatermarkSchemeNames.at(static_cast<std::size_t>(watermark->scheme)), " with context_width ",
+      watermark->context_width, history ? concat(", max_history ", *history) : "",
+      watermark->search_prompt ? ", search_prompt" : "",
+      watermark->second_key ? ", a second_key" : "",
+      watermark->alpha ? concat(", alpha ", *watermark->alpha) : "",
+      watermark->max_probability < 1 ? concat(", max_probability ", watermark->max_probability)
+                                     : "");
 }
 
 // Lets ranks compare their keys without sending them.
 std::uint64_t fingerprint_of(const std::optional<Watermark>& watermark) {
-  const auto words = philox<std::uint64_t>({}, watermark ? watermark->key : 0);
+  if (!watermark) return 0;
+  const std::array<std::uint64_t, 4> start = philox<std::uint64_t>({}, watermark->key);
+  const auto words = philox(start, watermark->second_key.value_or(0));
   return words[0] << 32 | (words[1] & UINT32_MAX);
 }
 
@@ -32,6 +39,7 @@ void agree_on(Round& round, const RunnerConfig& config, Layout layout) {
   round.agree("max_model_len", config.max_model_len);
   round.agree("memory_limit", std::to_string(config.memory_limit));
   round.agree("the watermark", settings_of(config.watermark));
+  round.agree("on_nan", config.on_nan == OnNan::fail ? "'fail'" : "'mask'");
   round.agree("stop", config.stop ? "true" : "false");
   for (const auto& [name, ids] : {std::pair("eos_token_ids", &config.eos_token_ids),
                                   std::pair("think_start_ids", &config.think_start_ids),
@@ -44,7 +52,7 @@ void agree_on(Round& round, const RunnerConfig& config, Layout layout) {
 }  // namespace
 
 Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool lockstep,
-                    std::int64_t& number) {
+                    SharedStart& shared) {
   static std::atomic<std::int64_t> made = 0;
   std::optional<Runner> runner;
   const std::vector<Payload> payloads = group.exchange("ShardedRunner", [&](Round& round) {
@@ -63,15 +71,19 @@ Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool locks
     config.stream = group.stream();
     if (group.rank() != 0) return;
     Writer writer;
-    writer.fixed(runner.emplace(config).config().seed.value_or(0));
+    runner.emplace(config);
+    writer.number(config.seed ? 1 : 0);
+    writer.fixed(config.seed ? *config.seed : fresh_seed());
     writer.fixed(++made);
     writer.fixed(fingerprint_of(config.watermark));
     round.send_to_all({std::move(writer).bytes()});
   });
   group.exchange("the end of ShardedRunner", [&](Round& /*round*/) {
     Reader reader(payloads[0].host, "the seed from rank 0");
-    config.seed = reader.fixed<std::uint64_t>();
-    number = reader.fixed<std::int64_t>();
+    const bool seeded = reader.flag("whether there is one");
+    shared.entropy = reader.fixed<std::uint64_t>();
+    config.seed = seeded ? std::optional(shared.entropy) : std::nullopt;
+    shared.number = reader.fixed<std::int64_t>();
     if (reader.fixed<std::uint64_t>() != fingerprint_of(config.watermark))
       refuse("its watermark's key differs from rank 0's");
     if (!runner) runner.emplace(config);

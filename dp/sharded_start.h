@@ -10,9 +10,14 @@ inline bool has_replicas(Layout layout, bool lockstep) {
   return lockstep || layout == Layout::vocab;
 }
 
-// Makes this rank's runner, with rank 0's seed. `number`, also from rank 0, tells this sharded
-// runner from others on the group.
+// What every rank takes from rank 0, besides the seed.
+struct SharedStart {
+  std::int64_t number = 0;    // tells this sharded runner from others on the group
+  std::uint64_t entropy = 0;  // for the requests that get no seed from their caller
+};
+
+// Makes this rank's runner, with rank 0's seed or with none.
 Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool lockstep,
-                    std::int64_t& number);
+                    SharedStart& shared);
 
 }  // namespace samedraw::dp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runner/controls.h"
 #include "samedraw/limits.h"
 #include "sampling/row/row.h"
 #include "sampling/support/refuse.h"
@@ -35,9 +36,23 @@ void check_request(const RunnerConfig& config, std::size_t prompt_length,
     refuse<LimitError>("the prompt and output have ", prompt_length + output.size(),
                        " tokens, but max_model_len is ", config.max_model_len);
   }
-  if (params.thinking_token_budget && config.think_start_ids.empty()) {
+  const auto needs_markers = [&](bool is_set, const char* name) {
+    if (is_set && config.think_start_ids.empty())
+      refuse<ParameterError>(name, " needs a runner with think_start_ids and think_end_ids");
+  };
+  needs_markers(params.thinking_token_budget.has_value(), "thinking_token_budget");
+  needs_markers(params.thinking_params.has_value(), "thinking_params");
+  needs_markers(ends_thinking_at_loop(params), "repetition_detection's end_thinking");
+  if (params.exponential_decay_length_penalty && config.eos_token_ids.empty() &&
+      params.stop_token_ids.empty()) {
     refuse<ParameterError>(
-        "thinking_token_budget needs a runner with think_start_ids and think_end_ids");
+        "exponential_decay_length_penalty needs stop_token_ids, or a runner with eos_token_ids");
+  }
+  if (params.completion_index > 0 && config.watermark && is_marked(params, config) &&
+      !config.watermark->completions_differ()) {
+    refuse<ParameterError>(
+        "n is above 1, but under this watermark all completions of a prompt would be equal: give "
+        "them watermark=False, or use the scheme 'vllm' with an alpha");
   }
 }
 

@@ -8,6 +8,11 @@
 
 namespace samedraw {
 
+OnNan parse_on_nan(std::string_view name) {
+  if (name != "fail" && name != "mask") refuse("on_nan must be 'fail' or 'mask', got '", name, "'");
+  return name == "fail" ? OnNan::fail : OnNan::mask;
+}
+
 void RunnerConfig::validate() const {
   check_range<LimitError>("vocab_size", vocab_size, 1, kMaxVocabSize);
   check_range<LimitError>("max_num_reqs", max_num_reqs, 1, kMaxRequests);

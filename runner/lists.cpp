@@ -45,6 +45,8 @@ std::string describe(Fault fault, const RequestInfo& request) {
   switch (fault) {
     case Fault::no_finite_logit:
       return "no token is left to sample: every logit is NaN or -inf";
+    case Fault::nan_logits:
+      return "the model gave NaN logits; on_nan='mask' would sample from the other tokens";
     case Fault::all_masked:
       return "no token is left to sample: the request's masks and edits removed them all";
     case Fault::processor_failed:

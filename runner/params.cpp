@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "samedraw/limits.h"
+#include "samedraw/seeds.h"
 #include "sampling/support/float_mode.h"
 #include "sampling/support/refuse.h"
 
@@ -49,6 +50,13 @@ std::string allowed(const Range& range, const T& /*type*/) {
   }
   if constexpr (std::is_same_v<T, std::optional<RepetitionDetection>>) {
     return "0 <= min_pattern_size <= max_pattern_size, with a min_count of 2 or more";
+  }
+  if constexpr (std::is_same_v<T, std::optional<LengthPenalty>>)
+    return "a start of 0 or more and a finite factor above 0";
+  if constexpr (std::is_same_v<T, std::optional<ThinkingParams>>) {
+    std::vector<std::string_view> names;
+    for_each_thinking_field([&](const char* name, auto /*member*/) { names.emplace_back(name); });
+    return "a map with any of " + join(names);
   }
 }
 
@@ -102,7 +110,17 @@ class Checker {
       reject(concat("sizes ", rule.min_pattern_size, " to ", rule.max_pattern_size,
                     " and min_count ", rule.min_count));
     }
+    if (rule.end_thinking && rule.max_pattern_size == 0)
+      refuse<ParameterError>(field_.name, " has end_thinking, so it needs a max_pattern_size");
   }
+
+  void check(const LengthPenalty& penalty) const {
+    if (penalty.start < 0 || !(penalty.factor > 0) || !finite_in_fp32(penalty.factor))
+      reject(concat(penalty.start, " and ", text(penalty.factor)));
+  }
+
+  // Its fields are checked as the request's own are, in `while_thinking()`.
+  void check(const ThinkingParams& /*fields*/) const {}
 
   void check(const std::vector<LogitsProcessor>& processors) const {
     for (const LogitsProcessor& processor : processors) {
@@ -163,20 +181,39 @@ void SamplingParams::validate(std::optional<int> vocab_size) const {
   const StandardFloatMode mode;
   for_each_field(
       [&](const Field& field, auto member) { Checker(field, vocab_size).check(this->*member); });
-  if (top_p_reset_id) Checker({"top_p_reset_id", {}, ""}, vocab_size).check_id(*top_p_reset_id);
+  for (const auto& [name, id] : {std::pair("top_p_reset_id", top_p_reset_id),
+                                 std::pair("forced_bos_token_id", forced_bos_token_id),
+                                 std::pair("forced_eos_token_id", forced_eos_token_id)}) {
+    if (id) Checker({name, {}, ""}, vocab_size).check_id(*id);
+  }
   if (static_cast<float>(repetition_penalty) == 0) {
     refuse<ParameterError>("repetition_penalty must be above 0 in fp32, got ",
                            text(repetition_penalty));
+  }
+  if (!thinking_params) return;
+  try {
+    while_thinking().validate(vocab_size);
+  } catch (const ParameterError& error) {
+    refuse<ParameterError>("in thinking_params, ", error.what());
   }
 }
 
 SamplingParams SamplingParams::for_completion(int index) const {
   check_range("a completion's index", index, 0, INT32_MAX);
   SamplingParams params = *this;
-  if (seeded()) {
-    const Seed moved = *seed + index;
-    params.seed = moved == -1 || moved > UINT64_MAX ? static_cast<std::uint64_t>(moved) : moved;
-  }
+  params.completion_index = index;
+  if (seed && seeded() && index > 0) params.seed = derive_seed(*seed, index);
+  return params;
+}
+
+SamplingParams SamplingParams::while_thinking() const {
+  SamplingParams params = *this;
+  params.thinking_params.reset();
+  if (!thinking_params) return params;
+#define SAMEDRAW_REPLACE(type, name) \
+  if (const auto& value = thinking_params->name) params.name = *value;
+  SAMEDRAW_THINKING_PARAMS(SAMEDRAW_REPLACE)
+#undef SAMEDRAW_REPLACE
   return params;
 }
 

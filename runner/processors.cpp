@@ -1,11 +1,14 @@
 // The slow path of steps with logits processors, whose edited rows are written out in full. A
 // request's own processors get its rows on the host, and a batch processor gets all on the device.
 #include <cmath>
+#include <utility>
 
 #include "runner/stepper.h"
 
 namespace samedraw {
 namespace {
+
+constexpr std::size_t in_vectors(std::size_t bytes) { return (bytes + 15) / 16 * 16; }
 
 TokenIds drafts_of(Backend& backend, const Batch& batch, const StepJob& job, int entry) {
   if (!batch.host_drafts.empty()) return batch.host_drafts[entry];
@@ -27,6 +30,45 @@ void for_each_with_processors(RequestTable& requests, const Batch& batch, bool a
   }
 }
 
+// Copies `bytes` of each row to `next`, which then moves past them, and returns the copy.
+template <class Matrix>
+const void* copy_of(Backend& backend, const Matrix& matrix, std::size_t bytes, std::byte*& next) {
+  std::vector<Copy> copies;
+  for (std::int64_t row = 0; row < matrix.rows; ++row)
+    copies.push_back({next + row * bytes, bytes, matrix.row(row), bytes, bytes, 1});
+  backend.copy_all(copies);
+  return std::exchange(next, next + in_vectors(matrix.rows * bytes));
+}
+
+// The bytes of a row of each array that the caller lends a step.
+struct InputRows {
+  std::size_t logits, grammar, drafts;
+
+  explicit InputRows(const StepJob& job)
+      : logits(job.slots.vocab_size * size_of(job.logits.dtype)),
+        grammar(job.grammar.data == nullptr ? 0 : 4 * words_for(job.slots.vocab_size)),
+        drafts(job.drafts.data == nullptr ? 0 : 4 * job.drafts.columns) {}
+
+  [[nodiscard]] std::size_t bytes(const StepJob& job) const {
+    return in_vectors(job.logits.rows * logits) + in_vectors(job.grammar.rows * grammar) +
+           in_vectors(job.drafts.rows * drafts);
+  }
+};
+
+// A batch processor is the engine's own code, and may overwrite or free the step's arrays. So the
+// job that follows it reads copies, which this puts at `next`.
+void copy_inputs(Backend& backend, StepJob& job, std::byte* next) {
+  const InputRows row(job);
+  job.logits.data = copy_of(backend, job.logits, row.logits, next);
+  job.logits.stride = job.slots.vocab_size;
+  for (const auto& [matrix, bytes] :
+       {std::pair(&job.grammar, row.grammar), std::pair(&job.drafts, row.drafts)}) {
+    if (bytes == 0) continue;
+    matrix->data = static_cast<const std::int32_t*>(copy_of(backend, *matrix, bytes, next));
+    matrix->stride = matrix->columns = static_cast<std::int64_t>(bytes / 4);
+  }
+}
+
 }  // namespace
 
 Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& batch,
@@ -36,7 +78,8 @@ Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& bat
   const std::size_t rows = all_rows ? job.logits.rows : batch.processed_rows;
   const std::size_t vocab_size = job.slots.vocab_size;
   const std::size_t cells = rows * vocab_size;
-  const std::size_t bytes = 4 * (cells + rows);
+  const std::size_t inputs_at = in_vectors(4 * (cells + rows));
+  const std::size_t bytes = inputs_at + (all_rows ? InputRows(job).bytes(job) : 0);
   Buffer buffer = all_rows && allocate ? backend.adopt(allocate(bytes)) : backend.allocate(bytes);
   std::int32_t* device_failed = as<std::int32_t>(buffer) + cells;
   job.processed = as<float>(buffer);
@@ -45,7 +88,10 @@ Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& bat
     backend.fill(job.processed + first * vocab_size, word, count * vocab_size);
   };
 
-  if (all_rows) backend.fill(job.processed, 0, cells + rows);
+  if (all_rows) {
+    copy_inputs(backend, job, buffer.get() + inputs_at);
+    backend.fill(job.processed, 0, cells + rows);
+  }
   // An edited row has no NaN, so this marks the rows that a request cannot reach.
   for_each_with_processors(requests, batch, all_rows, [&](int entry, auto&, std::size_t first) {
     fill_rows(first, batch.manifest->entries[entry].rows, ~0U);

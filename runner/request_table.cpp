@@ -136,11 +136,15 @@ bool RequestTable::is_bulk_change(int slot, std::int64_t count) const {
   return count * length > kSlower * (length + config_.vocab_size);
 }
 
-TokenIds RequestTable::output_token_ids(int slot) const {
+SlotState RequestTable::state(int slot) const {
   SlotState state{};
   backend_->download(&state, as<SlotState>(states_) + slot, sizeof state);
+  return state;
+}
+
+TokenIds RequestTable::output_token_ids(int slot) const {
   const Slot& stored = record(slot)->request.slot();
-  TokenIds output(state.length - stored.prompt_length);
+  TokenIds output(state(slot).length - stored.prompt_length);
   if (!output.empty())
     backend_->download(output.data(), stored.history.tokens + stored.prompt_length,
                        4 * output.size());

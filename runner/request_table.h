@@ -66,7 +66,8 @@ class RequestTable {
   std::int64_t make_room(int slot, int count);
   // Whether adding or undoing `count` tokens one by one would cost more than a rebuild.
   [[nodiscard]] bool is_bulk_change(int slot, std::int64_t count) const;
-  // Waits for the device.
+  // These two wait for the device.
+  [[nodiscard]] SlotState state(int slot) const;
   [[nodiscard]] TokenIds output_token_ids(int slot) const;
 
   [[nodiscard]] Slots slots() const {

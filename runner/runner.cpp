@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cmath>
 #include <mutex>
-#include <random>
 #include <thread>
 
 #include "runner/backend_for.h"
@@ -39,12 +38,8 @@ class NonReentrantMutex {
   std::atomic<std::thread::id> holder_;
 };
 
-RunnerConfig completed(RunnerConfig config) {
+RunnerConfig validated(RunnerConfig config) {
   config.validate();
-  if (!config.seed) {
-    std::random_device entropy("/dev/urandom");
-    config.seed = std::uint64_t{entropy()} << 32 | entropy();
-  }
   return config;
 }
 
@@ -63,7 +58,7 @@ void check_appended(const std::vector<int>& slots, const IntMatrix& token_ids,
 
 struct Runner::State {
   explicit State(RunnerConfig given)
-      : config(completed(std::move(given))),
+      : config(validated(std::move(given))),
         backend(backend_for(config)),
         scratch(config.vocab_size, *backend),
         requests(config, backend, scratch),
@@ -273,8 +268,9 @@ std::vector<TracedStage> Runner::trace(std::string_view req_id, const Logits& lo
     if (!std::isnan(row[0])) stages.push_back({stage, std::move(row)});
   };
   for (int stage = 0; stage < kFirstFilter; ++stage) add(static_cast<Stage>(stage));
-  const Filters& filters =
-      state_->requests.record(state_->requests.slot_of(req_id))->request.slot().filters;
+  const RequestTable& requests = state_->requests;
+  const int slot = requests.slot_of(req_id);
+  const Filters& filters = filters_at(requests.record(slot)->request.slot(), requests.state(slot));
   for (int i = 0; i < filters.count; ++i) add(filters.order[i]);
   return stages;
 }
@@ -298,6 +294,11 @@ std::unique_lock<std::recursive_mutex> Runner::hold_stream(void* stream) {
   std::unique_lock lock(state_->stream_holder);
   set_stream(stream);
   return lock;
+}
+
+std::uint64_t Runner::seed_of(std::string_view req_id) const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->requests.record(state_->requests.slot_of(req_id))->request.slot().seed;
 }
 
 const RunnerConfig& Runner::config() const { return state_->config; }

@@ -1,6 +1,10 @@
 #include "samedraw/seeds.h"
 
-#include "samedraw/config.h"
+#include <sys/random.h>
+
+#include <system_error>
+
+#include "runner/request_seed.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
@@ -20,6 +24,20 @@ std::uint64_t seed_for_request(std::uint64_t runner_seed, std::string_view req_i
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char c : req_id) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
   return mix(mix(runner_seed) ^ hash);
+}
+
+std::uint64_t fresh_seed() {
+  std::uint64_t seed = 0;
+  if (getentropy(&seed, sizeof seed) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot get a random seed");
+  return seed >> 1;  // see `derive_seed`
+}
+
+std::optional<std::uint64_t> given_seed(const RunnerConfig& config, const SamplingParams& params,
+                                        std::string_view req_id) {
+  if (params.seed && params.seeded()) return static_cast<std::uint64_t>(*params.seed);
+  if (config.seed) return seed_for_request(*config.seed, req_id);
+  return {};
 }
 
 std::int64_t derive_seed(std::span<const SeedPart> parts) {

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
-#include "sampling/rules/filters.h"
+#include "runner/controls.h"
+#include "runner/request_seed.h"
+#include "runner/watermark_keys.h"
+#include "sampling/row/arithmetic.h"
 #include "sampling/support/float_mode.h"
 
 namespace samedraw {
@@ -18,35 +21,16 @@ TokenIds sorted_set(TokenIds ids) {
   return ids;
 }
 
-// The table of stages calls these two. They compare in fp32, as the rules compute in it.
-bool has_penalties(const SamplingParams& params) {
-  return params.penalty_last_n != 0 && (static_cast<float>(params.repetition_penalty) != 1 ||
-                                        static_cast<float>(params.frequency_penalty) != 0 ||
-                                        static_cast<float>(params.presence_penalty) != 0);
-}
-
-bool has_dry(const SamplingParams& params) {
-  return params.dry_penalty_last_n != 0 && static_cast<float>(params.dry_multiplier) > 0;
-}
-
-bool is_greedy(const SamplingParams& params) { return params.temperature < kLeastTemperature; }
-
-StageSet stages_of(const SamplingParams& params, int vocab_size) {
-  StageSet stages = 0;
-#define SAMEDRAW_ADD(name, on, ...) stages |= (on) ? set_of(Stage::name) : 0;
-  SAMEDRAW_STAGES(SAMEDRAW_ADD)
-#undef SAMEDRAW_ADD
-  return is_greedy(params) ? stages & kEdits : stages;
-}
-
-Filters filters_of(const SamplingParams& params, StageSet stages) {
+Filters filters_of(const SamplingParams& params, const RunnerConfig& config) {
+  StageSet stages = stages_of(params, config) & kFilters;
   Filters filters{
       .greedy = is_greedy(params),
+      .keep_ties = params.keep_ties,
       .count = 0,
       .order = {},
       .temperature = static_cast<float>(params.temperature),
       .top_k = capped(params.top_k),
-      .top_p_reset_id = capped(params.top_p_reset_id.value_or(-1)),
+      .stages = stages,
       .top_p_decay = params.top_p_decay,
       .top_p_min = params.top_p_min,
       .xtc_threshold = params.xtc_threshold,
@@ -74,8 +58,9 @@ Marking marking_of(const Watermark& watermark, int prompt_length) {
   const bool vllm = watermark.scheme == WatermarkScheme::vllm;
   const int width = watermark.context_width;
   const int first_marked = std::max(vllm ? prompt_length + width : prompt_length, 1);
-  return {.key = watermark.key,
-          .scheme = watermark.scheme,
+  return {.keys = keys_of(watermark),
+          .max_probability = watermark.max_probability,
+          .prompt_tail = {},
           .width = width,
           .first_marked = first_marked,
           .first_searched = watermark.search_prompt ? width : std::max(first_marked, width),
@@ -87,7 +72,10 @@ ReportOptions report_options_of(const SamplingParams& params, const Slot& slot, 
   report.mode = params.logprobs_mode;
   report.entropy = params.return_entropy;
   if (params.return_sampling_mask) {
-    const int most = slot.has(Stage::top_k) && !params.keep_ties ? slot.filters.top_k : vocab_size;
+    const auto most_under = [&](const Filters& filters) {
+      return filters.has(Stage::top_k) && !filters.keep_ties ? filters.top_k : vocab_size;
+    };
+    const int most = std::max(most_under(slot.filters), most_under(slot.thinking_filters));
     report.max_kept = std::min(capped(params.max_kept_tokens), most);
   }
   report.logprobs = report.logprobs || report.entropy || report.max_kept > 0;
@@ -105,24 +93,33 @@ ReportOptions report_options_for(std::optional<Int> top_n, const TokenIds& named
 }
 
 SlotBuilder::SlotBuilder(const RunnerConfig& config, const SamplingParams& params,
-                         std::string_view req_id, int prompt_length) {
-  SAMEDRAW_CHECK(config.seed.has_value(), "a runner's seed is filled in");
+                         std::string_view req_id, IdSpan prompt) {
   const StandardFloatMode mode;
-  slot_.seed = params.seeded() ? static_cast<std::uint64_t>(*params.seed)
-                               : seed_for_request(*config.seed, req_id);
+  const int prompt_length = size_of(prompt);
+  const std::optional<std::uint64_t> seed = given_seed(config, params, req_id);
+  slot_.seed = seed ? *seed : fresh_seed();
   slot_.position_offset = ~0U;
   slot_.prompt_length = prompt_length;
   slot_.most_tokens = config.max_model_len;
   slot_.when_full = Fault::history_full;
-  slot_.stages = stages_of(params, config.vocab_size);
-  slot_.filters = filters_of(params, slot_.stages);
+  slot_.fails_on_nan = config.on_nan == OnNan::fail;
+  slot_.top_p_reset_id = capped(params.top_p_reset_id.value_or(-1));
+  slot_.filters = filters_of(params, config);
+  slot_.thinking_filters =
+      params.thinking_params ? filters_of(params.while_thinking(), config) : slot_.filters;
+  slot_.stages = stages_of(params, config) | slot_.thinking_filters.stages;
   slot_.report = report_options_of(params, slot_, config.vocab_size);
-  if (config.watermark && params.watermark && !is_greedy(params))
+  if (config.watermark && is_marked(params, config)) {
     slot_.watermark = marking_of(*config.watermark, prompt_length);
+    const IdSpan tail = prompt.last(std::min(prompt_length, slot_.watermark.width));
+    pack(slot_.watermark.prompt_tail, {tail.begin(), tail.end()});
+  }
   pack(slot_.named_ids, params.logprob_token_ids);
   pack(slot_.forced_ids, params.trace_decode_token_ids);
   add_edits(config, params);
+  add_thinking(config, params);
   add_stopping(config, params);
+  add_position_edits(params);
 }
 
 void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& params) {
@@ -171,14 +168,36 @@ void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& pa
                  window_of(params.no_repeat_ngram_window.value_or(-1)),
                  {}};
   pack(slot_.ngram.exempt, sorted_set(params.no_repeat_ngram_exempt_ids));
+}
 
-  if (params.thinking_token_budget) {
-    slot_.thinking.budget = capped(*params.thinking_token_budget);
-    pack(slot_.thinking.start, config.think_start_ids);
-    pack(slot_.thinking.end, config.think_end_ids);
-    pack(slot_.thinking.closing,
-         config.think_closing_ids.empty() ? config.think_end_ids : config.think_closing_ids);
-  }
+void SlotBuilder::add_thinking(const RunnerConfig& config, const SamplingParams& params) {
+  if (!slot_.has(Stage::thinking_token_budget) && !slot_.has(Stage::thinking_params)) return;
+  Thinking& thinking = slot_.thinking;
+  thinking.budget = capped(params.thinking_token_budget.value_or(kUnbounded));
+  thinking.ends_at_loop = ends_thinking_at_loop(params);
+  pack(thinking.start, config.think_start_ids);
+  pack(thinking.end, config.think_end_ids);
+  pack(thinking.closing,
+       config.think_closing_ids.empty() ? config.think_end_ids : config.think_closing_ids);
+}
+
+// The lengths are those at which transformers applies each control.
+void SlotBuilder::add_position_edits(const SamplingParams& params) {
+  if (!slot_.has(Stage::position_edits)) return;
+  const int prompt_length = slot_.prompt_length;
+  const auto forced = [](int length, std::optional<Int> token) {
+    return PositionEdits::Forced{token ? length : -1, capped(token.value_or(0))};
+  };
+  const LengthPenalty penalty =
+      params.exponential_decay_length_penalty.value_or(LengthPenalty{kUnbounded, 1});
+  const bool starts_with_bos = params.forced_bos_token_id && prompt_length <= 1;
+  slot_.position_edits = {.first = forced(1, params.forced_bos_token_id),
+                          .last = forced(slot_.stopping.max_length - 1, params.forced_eos_token_id),
+                          .suppressed_at = prompt_length + static_cast<int>(starts_with_bos),
+                          .suppressed = {},
+                          .boosted_after = capped(Int{prompt_length} + capped(penalty.start)),
+                          .boost = penalty.factor};
+  pack(slot_.position_edits.suppressed, params.begin_suppress_tokens);
 }
 
 void SlotBuilder::add_stopping(const RunnerConfig& config, const SamplingParams& params) {
@@ -194,10 +213,12 @@ void SlotBuilder::add_stopping(const RunnerConfig& config, const SamplingParams&
   }
   if (!params.ignore_eos) std::inplace_merge(ids.begin(), ids.begin() + own, ids.end());
   stop.num_stop_ids = params.ignore_eos ? own : static_cast<int>(ids.size());
-  stop.min_tokens = ids.empty() ? 0 : capped(params.min_tokens);
+  const Int min_tokens = std::max(params.min_tokens, params.min_length - slot_.prompt_length);
+  stop.min_tokens = ids.empty() ? 0 : capped(min_tokens);
   pack(stop.ids, ids);
 
-  if (const auto& rule = params.repetition_detection; rule && config.stop) {
+  if (const auto& rule = params.repetition_detection;
+      rule && slot_.has(Stage::repetition_detection)) {
     stop.min_pattern_size = std::max(capped(rule->min_pattern_size), 1);
     stop.max_pattern_size = capped(rule->max_pattern_size);
     stop.min_count = capped(rule->min_count);

@@ -15,9 +15,9 @@ ReportOptions report_options_for(std::optional<Int> top_n, const TokenIds& named
 
 class SlotBuilder {
  public:
-  // `params` are valid for `config`, which has its seed.
+  // `params` are valid for `config`.
   SlotBuilder(const RunnerConfig& config, const SamplingParams& params, std::string_view req_id,
-              int prompt_length);
+              IdSpan prompt);
   SlotBuilder(const SlotBuilder&) = delete;
   SlotBuilder& operator=(const SlotBuilder&) = delete;
 
@@ -31,6 +31,8 @@ class SlotBuilder {
  private:
   void add_stopping(const RunnerConfig& config, const SamplingParams& params);
   void add_edits(const RunnerConfig& config, const SamplingParams& params);
+  void add_thinking(const RunnerConfig& config, const SamplingParams& params);
+  void add_position_edits(const SamplingParams& params);
 
   template <class Pointer>
   void pack(Pointer& field, const std::vector<std::int32_t>& values);

@@ -3,11 +3,40 @@
 #include <algorithm>
 
 #include "runner/checks.h"
+#include "runner/controls.h"
 #include "samedraw/limits.h"
-#include "sampling/rules/filters.h"
+#include "sampling/jobs/slot.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
+namespace {
+
+// Refuses a row whose result depends on a part of its history that the call does not give.
+void check_history(const RunnerConfig& config, const SamplingParams& params,
+                   const SampleOptions& options, std::int64_t row) {
+  if (!options.output_token_ids.empty()) return;
+  const bool has_prompt = !options.prompt_token_ids.empty();
+  const bool has_position = !options.positions.empty();
+  if ((params.seeded() || config.seed) && draws(params) && !has_position && !has_prompt) {
+    refuse("row ", row,
+           " has a seed, so it needs positions or its prompt_token_ids and output_token_ids; "
+           "without them every step would draw alike");
+  }
+  if (is_marked(params, config)) {
+    refuse("row ", row,
+           " has a watermark, so it needs its output_token_ids, even if they are empty");
+  }
+  if (!has_position) return;
+  const bool follows_prompt =
+      has_prompt && options.positions[row] + std::size_t{1} == options.prompt_token_ids[row].size();
+  if (const std::string_view control = control_with_history(params, config);
+      !control.empty() && !follows_prompt) {
+    refuse("row ", row, " has ", control,
+           ", so a position is not enough: it needs its output_token_ids, even if they are empty");
+  }
+}
+
+}  // namespace
 
 Output sample(RunnerConfig config, const Logits& logits,
               std::span<const SamplingParams* const> params, const SampleOptions& options) {
@@ -28,18 +57,7 @@ Output sample(RunnerConfig config, const Logits& logits,
         options.output_token_ids.empty() ? IdSpan{} : options.output_token_ids[row];
     const auto position =
         options.positions.empty() ? std::nullopt : std::optional(options.positions[row]);
-    const bool has_history = !options.prompt_token_ids.empty() || !options.output_token_ids.empty();
-    if (own.seeded() && own.temperature >= kLeastTemperature && !position && !has_history) {
-      refuse("row ", row,
-             " has a seed, so it needs positions or its prompt_token_ids and output_token_ids; "
-             "without them every step would draw alike");
-    }
-    const std::optional<Watermark>& watermark = runner.config().watermark;
-    if (watermark && own.watermark && own.temperature >= kLeastTemperature &&
-        options.output_token_ids.empty()) {
-      refuse("row ", row,
-             " has a watermark, so it needs its output_token_ids, even if they are empty");
-    }
+    check_history(runner.config(), own, options, row);
     ids[row] = std::to_string(row);
     runner.add_request(ids[row], prompt, own, output, position);
   }

@@ -29,7 +29,7 @@ StoredRequest::StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend
       processors_(params.logits_processors),
       prompt_(checked_prompt_report(config, prompt.size(), params, output)) {
   const auto prompt_length = static_cast<int>(prompt.size());
-  SlotBuilder builder(config, params, id, prompt_length);
+  SlotBuilder builder(config, params, id, prompt);
   const int longest = longest_history(config, builder, prompt_, prompt_length + size_of(output));
   arrays_ = uploaded<std::int32_t>(*backend_, builder.arrays());
   arrays_bytes_ = 4 * builder.arrays().size();

@@ -1,5 +1,4 @@
 import os
-import sys
 
 # Before torch loads. Threads that spin while they wait make a model crawl on a busy machine.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -9,14 +8,6 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("reference")
-
-
-@pytest.fixture(autouse=True)
-def _forget_seeds():
-    """A process warns once of seeds that repeat. Each test starts as a new process would."""
-    if watch := sys.modules.get("samedraw._seed_watch"):
-        watch._warned.clear()
-        watch._completion_indices = watch._Recent()
 
 
 @pytest.fixture

@@ -11,17 +11,27 @@
 
 namespace samedraw {
 
+// What a NaN among a row's logits does.
+enum class OnNan : std::uint8_t {
+  fail,  // the row's request ends with an error, and a score is NaN
+  mask,  // that token is left out
+};
+
+// "fail" or "mask".
+OnNan parse_on_nan(std::string_view name);
+
 struct RunnerConfig {
   int vocab_size = 0;
   int max_num_reqs = 256;
   Device device = {};
   TokenIds eos_token_ids = {};
-  // Seeds the requests that bring no seed. By default it comes from the operating system.
+  // With it, a request that brings no seed gets `seed_for_request`. Without it, such a request gets
+  // a new seed each time that it is added.
   std::optional<std::uint64_t> seed = {};
   // False leaves stopping to the engine: only an error ends a request.
   bool stop = true;
   int max_model_len = 1 << 20;
-  // The markers around a model's thinking, for `thinking_token_budget`.
+  // The markers around a model's thinking, which the thinking controls need.
   TokenIds think_start_ids = {};
   TokenIds think_end_ids = {};
   // A longer phrase to force in place of the end marker. It must end with that marker.
@@ -39,6 +49,7 @@ struct RunnerConfig {
   std::size_t memory_limit = kDefaultMemoryLimit;
   // Marks every request that is not greedy, unless its `watermark` is false.
   std::optional<Watermark> watermark = {};
+  OnNan on_nan = OnNan::fail;
 
   void validate() const;
 };

@@ -27,7 +27,16 @@ struct RepetitionDetection {
   Int min_pattern_size = 0;
   Int max_pattern_size = 0;  // 0 is off
   Int min_count = 0;
+  // A loop inside an open think block closes that block, and the request goes on.
+  bool end_thinking = false;
   bool operator==(const RepetitionDetection&) const = default;
+};
+
+// Once the output has `start` + n tokens, an ending token's logit x gains |x| (factor^n - 1).
+struct LengthPenalty {
+  Int start = 0;
+  double factor = 1;
+  bool operator==(const LengthPenalty&) const = default;
 };
 
 // Edits `row` in place. If it throws a std::exception, its request alone fails.
@@ -37,6 +46,45 @@ using LogitsProcessor =
 
 // Filters that are left out follow, in the default order.
 using FilterOrder = std::vector<Stage>;
+
+// clang-format off
+// X(type, name) for each parameter that can have another value inside a think block.
+#define SAMEDRAW_THINKING_PARAMS(X) \
+  X(double, temperature) \
+  X(Int, top_k) \
+  X(double, top_p) \
+  X(double, min_p) \
+  X(double, top_n_sigma) \
+  X(double, typical_p) \
+  X(double, epsilon_cutoff) \
+  X(double, eta_cutoff) \
+  X(double, xtc_probability) \
+  X(double, xtc_threshold) \
+  X(double, dynatemp_range) \
+  X(double, dynatemp_exponent) \
+  X(double, top_p_decay) \
+  X(double, top_p_min) \
+  X(FilterOrder, filter_order) \
+  X(bool, p_less) \
+  X(bool, keep_ties) \
+  X(double, top_h)
+// clang-format on
+
+// The temperature and filters of an open think block. A field that is not set is the request's own.
+struct ThinkingParams {
+#define SAMEDRAW_MEMBER(type, name) std::optional<type> name = {};
+  SAMEDRAW_THINKING_PARAMS(SAMEDRAW_MEMBER)
+#undef SAMEDRAW_MEMBER
+  bool operator==(const ThinkingParams&) const = default;
+};
+
+// Calls visit(name, pointer to member) for each field of `ThinkingParams`.
+template <class F>
+void for_each_thinking_field(F visit) {
+#define SAMEDRAW_VISIT(type, name) visit(#name, &ThinkingParams::name);
+  SAMEDRAW_THINKING_PARAMS(SAMEDRAW_VISIT)
+#undef SAMEDRAW_VISIT
+}
 
 // The values that a numeric parameter may take.
 struct Range {
@@ -63,7 +111,7 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(double, min_p, 0, between(0, 1), \
     "Keeps the tokens that are at least this fraction as likely as the top one.") \
   X(std::optional<Seed>, seed, {}, any_value(), \
-    "Fixes the draws. Without it, or with -1, they follow from the runner's seed and the request's id.") \
+    "Fixes the draws. Without it, or with -1, they are new each time, unless the runner has a seed.") \
   X(double, repetition_penalty, 1, above(0), \
     "Divides the positive logits, and multiplies the others, of tokens in the prompt or output.") \
   X(double, frequency_penalty, 0, any_value(), \
@@ -101,7 +149,7 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(TokenIds, trace_decode_token_ids, {}, any_value(), \
     "Tokens that the output starts with, in place of draws, with their true logprobs.") \
   X(std::optional<RepetitionDetection>, repetition_detection, {}, any_value(), \
-    "Ends the request when the output ends in min_count copies of a pattern of such a size.") \
+    "Ends the request when the output ends in min_count copies of a pattern of such a size. With end_thinking, such a loop in a think block only closes the block.") \
   X(bool, return_sampling_mask, false, any_value(), \
     "Reports the set of tokens that each token was drawn from.") \
   X(Int, max_kept_tokens, 4096, at_least(1), \
@@ -159,13 +207,27 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(std::optional<double>, top_h, {}, above(0, 1), \
     "Keeps the likeliest tokens while their part of the first 100's entropy is at most this.") \
   X(bool, watermark, true, any_value(), \
-    "Applies the runner's watermark, if it has one.")
+    "Applies the runner's watermark, if it has one.") \
+  X(std::optional<ThinkingParams>, thinking_params, {}, any_value(), \
+    "A temperature and filters that replace the request's own while a think block is open.") \
+  X(Int, min_length, 0, at_least(0), \
+    "Masks EOS and stop ids until the prompt and output together are this long.") \
+  X(TokenIds, begin_suppress_tokens, {}, any_value(), \
+    "Tokens that the output cannot start with.") \
+  X(std::optional<Int>, forced_bos_token_id, {}, at_least(0), \
+    "Is forced as the history's second token, after a decoder's start token.") \
+  X(std::optional<Int>, forced_eos_token_id, {}, at_least(0), \
+    "Is forced as the last token that max_tokens, or else max_model_len, allows.") \
+  X(std::optional<LengthPenalty>, exponential_decay_length_penalty, {}, any_value(), \
+    "(start, factor): after start output tokens, EOS and stop ids grow likelier by that factor.")
 // clang-format on
 
 struct SamplingParams {
 #define SAMEDRAW_MEMBER(type, name, initial, range, help) type name = initial;
   SAMEDRAW_PARAMS(SAMEDRAW_MEMBER)
 #undef SAMEDRAW_MEMBER
+  // Which of its prompt's completions this is. `for_completion` sets it.
+  int completion_index = 0;
 
   // Throws ParameterError, or LimitError for too long a list, and names the field. Ids are checked
   // against `vocab_size` if given.
@@ -173,8 +235,12 @@ struct SamplingParams {
 
   [[nodiscard]] bool seeded() const { return seed && *seed != -1; }
 
-  // The parameters of completion `index` of several: the seed, if there is one, moves by `index`.
+  // The parameters of completion `index` of one prompt. Completion 0 keeps the seed, if there is
+  // one, and the others get `derive_seed(seed, index)`.
   [[nodiscard]] SamplingParams for_completion(int index) const;
+
+  // The parameters that apply inside a think block.
+  [[nodiscard]] SamplingParams while_thinking() const;
 };
 
 struct Field {

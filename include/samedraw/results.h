@@ -40,6 +40,7 @@ enum class Fault : std::int32_t {
   memory_limit,
   ranks_differ,
   frontier_full,
+  nan_logits,
 };
 
 // What to report about a token.

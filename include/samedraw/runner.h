@@ -84,8 +84,8 @@ class Runner {
   Runner& operator=(Runner&&) noexcept;
   ~Runner();
 
-  // Adding a request again with its output resumes it exactly. `position` is that of its next
-  // draw, for a caller that does not pass the whole history.
+  // Adding a request again with its output and its seed resumes it exactly. `position` is that of
+  // its next draw, for a caller that does not pass the whole history.
   void add_request(std::string_view req_id, std::span<const std::int32_t> prompt_token_ids,
                    const SamplingParams& params,
                    std::span<const std::int32_t> output_token_ids = {},
@@ -150,7 +150,8 @@ class Runner {
   // returned lock is dropped.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> hold_stream(void* stream);
 
-  // With the seed filled in.
+  // The seed of a request's noise. Given as its `seed`, it repeats the request's draws.
+  [[nodiscard]] std::uint64_t seed_of(std::string_view req_id) const;
   [[nodiscard]] const RunnerConfig& config() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] bool contains(std::string_view req_id) const;

@@ -19,7 +19,8 @@ struct SampleOptions {
 };
 
 // One step of new requests named "0", "1" and so on. `params` has one element, or one per row. A
-// seeded row needs its position or its history. `config.max_num_reqs` is not used.
+// row with a seed, its own or `config`'s, needs its position or its history. A position alone is
+// refused if a control needs the history. `config.max_num_reqs` is not used.
 Output sample(RunnerConfig config, const Logits& logits,
               std::span<const SamplingParams* const> params, const SampleOptions& options = {});
 

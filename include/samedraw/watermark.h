@@ -14,7 +14,7 @@ inline constexpr std::array<std::string_view, 2> kWatermarkSchemeNames = {"vllm"
 
 // What a detector finds in a text.
 struct Detection {
-  // The sum of -ln(1 - u) over the tokens that were scored.
+  // The sum of -ln(1 - u) over the tokens that were scored, weighted over vLLM's two keys.
   double score = 0;
   // How many were scored: one for each distinct context.
   int num_contexts = 0;
@@ -33,8 +33,18 @@ struct Watermark {
   std::optional<int> max_history = {};
   // Whether the prompt's contexts count as having come up.
   bool search_prompt = false;
+  // Turns on SGLang's scheme of two keys.
+  std::optional<std::uint64_t> second_key = {};
+  // For vLLM, turns on its scheme of two keys, which both come from `key`, and is the chance of the
+  // second. For SGLang it is the chance of the first, 0.5 by default.
+  std::optional<double> alpha = {};
+  // A row whose likeliest kept token is likelier than this gets the ordinary draw.
+  double max_probability = 1;
 
   void validate() const;
+
+  // Whether the seed has a part in marked draws, so that one prompt can have several completions.
+  [[nodiscard]] bool completions_differ() const;
 
   // Scores a completion as the scheme's own detector does. The prompt is optional, and matters only
   // in SGLang's scheme, whose first contexts reach into it.

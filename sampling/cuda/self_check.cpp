@@ -41,7 +41,6 @@ std::array<Slot, kRows> make_slots() {
     slot.most_tokens = slot.history.capacity = kSteps;
     slot.report = {.logprobs = true, .entropy = true, .top_n = kColumns - 1};
     slot.filters.temperature = slot.filters.top_p_decay = slot.filters.dynatemp_exponent = 1;
-    slot.filters.top_p_reset_id = -1;
   }
   const auto filter = [&](int i, float temperature, std::initializer_list<Stage> stages,
                           double value_of_last) {
@@ -49,7 +48,8 @@ std::array<Slot, kRows> make_slots() {
     filters.temperature = temperature;
     filters.order[filters.count++] = Stage::temperature;
     for (const Stage stage : stages) filters.order[filters.count++] = stage;
-    for (int n = 0; n < filters.count; ++n) slots[i].stages |= set_of(filters.order[n]);
+    for (int n = 0; n < filters.count; ++n) filters.stages |= set_of(filters.order[n]);
+    slots[i].stages = filters.stages;
     filters.values[static_cast<int>(filters.order[filters.count - 1]) - kFirstFilter] =
         value_of_last;
     slots[i].report.mode = LogprobsMode::processed_logprobs;

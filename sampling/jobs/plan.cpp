@@ -45,38 +45,32 @@ FilterUse use_by(const Filters& filters) {
 bool has_independent_rows(const Slot& slot) {
   // The penalties' rule counts uncommitted drafts itself, but cannot move a window past them.
   const bool windowed = slot.has(Stage::penalties) && slot.penalties.window > 0;
-  return !windowed && !slot.has_any(stages_with(kReadsHistory)) && slot.filters.top_p_reset_id < 0;
+  return !windowed && !slot.has_any(stages_with(kReadsHistory));
 }
 
-bool is_untracked(const Slot& slot) {
-  return !slot.has(Stage::penalties) && slot.dry.window == 0 && slot.ngram.size == 0 &&
-         slot.stopping.max_pattern_size == 0 && slot.thinking.start.empty() &&
-         slot.filters.top_p_reset_id < 0;
+// Whether the watermark reads the probabilities of the kept tokens.
+bool marks_by_probability(const Slot& slot) {
+  return slot.watermark.width > 0 && slot.watermark.max_probability < 1;
 }
 
-bool can_reject(const Slot& slot, const FilterUse& use) {
+bool can_reject(const Slot& slot, const Filters& filters, const FilterUse& use) {
   const ReportOptions& report = slot.report;
   const bool reads_kept =
       report.logprobs && (report.max_kept > 0 || report.mode == LogprobsMode::processed_logprobs ||
                           report.mode == LogprobsMode::processed_logits);
-  return use.only_top_p && !reads_kept && slot.filters.top_p_decay == 1 &&
-         slot.filters.value(Stage::top_p) >= kLeastRejectingTopP;
+  return use.only_top_p && !reads_kept && !marks_by_probability(slot) && filters.top_p_decay == 1 &&
+         filters.value(Stage::top_p) >= kLeastRejectingTopP;
 }
 
 // Whether the fast path has all that the request uses.
-bool has_common_features(const Slot& slot) {
-  const Filters& filters = slot.filters;
-  return !slot.has_any(~(kEdits | stages_with(kOnFastPath))) &&
-         !(slot.has(Stage::temperature) && filters.dynatemp_range > 0) &&
-         !(slot.has(Stage::top_k) &&
-           (filters.top_k > kShortList || filters.value(Stage::top_k) != 0)) &&
+bool has_common_features(const Slot& slot, const Filters& filters) {
+  return (filters.stages & ~stages_with(kOnFastPath)) == 0 &&
+         !(filters.has(Stage::temperature) && filters.dynatemp_range > 0) &&
+         !(filters.has(Stage::top_k) && (filters.top_k > kShortList || filters.keep_ties)) &&
          !needs_long_lists(slot.report);
 }
 
-}  // namespace
-
-Plan plan_for(const Slot& slot) {
-  const Filters& filters = slot.filters;
+Plan plan_with(const Slot& slot, const Filters& filters) {
   const FilterUse use = use_by(filters);
   const auto reports = [&](LogprobsMode mode) {
     return slot.report.logprobs && slot.report.mode == mode;
@@ -88,13 +82,13 @@ Plan plan_for(const Slot& slot) {
                          (reports(LogprobsMode::raw_logits) && slot.report.entropy),
             .entropy = use.entropy || slot.report.entropy,
             .wide_draw = wide && slot.watermark.width == 0,
-            .wide_marked_draw = wide && slot.watermark.width > 0,
-            .top_p_by_rejection = can_reject(slot, use),
+            .wide_marked_draw = wide && slot.watermark.width > 0 && !marks_by_probability(slot),
+            .top_p_by_rejection = can_reject(slot, filters, use),
             .edits = slot.has_any(kEdits),
             .masked = slot.has(Stage::allowed_token_ids),
             .independent_rows = has_independent_rows(slot),
-            .untracked = is_untracked(slot),
-            .common = has_common_features(slot) && !flat};
+            .untracked = !slot.has_any(stages_with(kHasState)),
+            .common = has_common_features(slot, filters) && !flat};
   const bool reports_whole_row = reports(LogprobsMode::tempered_logprobs) ||
                                  (reports(LogprobsMode::processed_logprobs) && !use.narrowed);
   if (reports_whole_row && plan.edited_temperature == 0)
@@ -102,8 +96,26 @@ Plan plan_for(const Slot& slot) {
   const bool sums_anyway = reports_whole_row || filters.dynatemp_range > 0 ||
                            (plan.raw_total && plan.edited_temperature == 1);
   plan.estimated_total =
-      plan.top_p_by_rejection && !sums_anyway && !slot.has(Stage::thinking_token_budget);
+      plan.top_p_by_rejection && !sums_anyway && !slot.has_any(stages_with(kForcesToken));
   plan.edited_total = plan.edited_temperature != 0 && !plan.estimated_total;
+  return plan;
+}
+
+}  // namespace
+
+Plan plan_for(const Slot& slot) {
+  Plan plan = plan_with(slot, slot.filters);
+  if (!slot.has(Stage::thinking_params)) return plan;
+  // The host cannot see whether a block is open, so it plans only what suits both sets of filters.
+  const Plan thinking = plan_with(slot, slot.thinking_filters);
+  const bool same_total = plan.edited_temperature == thinking.edited_temperature;
+  plan.edited_total = plan.edited_total && thinking.edited_total && same_total;
+  plan.estimated_total = plan.estimated_total && thinking.estimated_total && same_total;
+  plan.entropy = plan.entropy || thinking.entropy;
+  plan.wide_draw = plan.wide_draw || thinking.wide_draw;
+  plan.wide_marked_draw = plan.wide_marked_draw || thinking.wide_marked_draw;
+  plan.top_p_by_rejection = plan.top_p_by_rejection && thinking.top_p_by_rejection;
+  plan.common = plan.common && thinking.common;
   return plan;
 }
 

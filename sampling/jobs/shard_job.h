@@ -34,6 +34,8 @@ struct ShardEntry {
   int own_index;
   Place own_place;
   std::int64_t result_bytes;
+  // For that method too: where every rank's second message has its `state_check` of the request.
+  std::int64_t check_at = 0;
 };
 
 // What the summaries decide about a row. It is the same on every rank.

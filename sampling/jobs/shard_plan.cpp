@@ -14,8 +14,7 @@ ShardPlan plan_for_filters(const Filters& filters) {
     // These two need to know only the row's top logit.
     if (stage == Stage::min_p || (stage == Stage::temperature && filters.dynatemp_range == 0))
       continue;
-    const bool keeps_ties = filters.value(Stage::top_k) != 0;
-    if (stage == Stage::top_k && !cut && !keeps_ties && filters.top_k <= kMostListed)
+    if (stage == Stage::top_k && !cut && !filters.keep_ties && filters.top_k <= kMostListed)
       return {.method = ShardMethod::listed, .keys = filters.top_k};
     // Top-p needs the mass of what it starts from, which an earlier cut leaves unknown.
     if (stage != Stage::top_k && (stage != Stage::top_p || cut)) return {};
@@ -32,7 +31,9 @@ ShardPlan shard_plan_for(const Slot& slot) {
   ShardPlan plan = plan_for_filters(slot.filters);
   const ReportOptions& report = slot.report;
   const bool listed = plan.method == ShardMethod::listed;
-  if (plan.method == ShardMethod::owner || slot.has(Stage::logits_processors)) return {};
+  if (plan.method == ShardMethod::owner || slot.has(Stage::logits_processors) ||
+      slot.has(Stage::thinking_params))
+    return {};
   if (slot.watermark.width > 0 && plan.method == ShardMethod::frontier) return {};
   if (report.whole_vocab || (report.max_kept > 0 && !listed)) return {};
   if (!report.logprobs) return plan;

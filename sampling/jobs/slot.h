@@ -21,18 +21,22 @@ inline constexpr int kUnbounded = INT32_MAX;
 
 struct Filters {
   bool greedy;
+  bool keep_ties;
   // The filters that are on, in order.
   std::uint8_t count;
   std::array<Stage, kNumFilters> order;
   float temperature;
   int top_k;
-  int top_p_reset_id;
+  StageSet stages;  // those in `order`
   double top_p_decay, top_p_min;
   double xtc_threshold;
   double dynatemp_range, dynatemp_exponent;
   // By filter, the number that the table of stages gives it.
   std::array<double, kNumFilters> values;
 
+  [[nodiscard]] SAMEDRAW_INLINE bool has(Stage filter) const {
+    return (stages & set_of(filter)) != 0;
+  }
   [[nodiscard]] SAMEDRAW_INLINE double value(Stage filter) const {
     return values[static_cast<int>(filter) - kFirstFilter];
   }
@@ -58,9 +62,28 @@ struct NgramBan {
   IdSpan exempt;  // sorted
 };
 
+// Edits that depend only on the history's length, and the lengths at which they apply.
+struct PositionEdits {
+  struct Forced {
+    int length;  // -1 is never
+    int token;
+  };
+  Forced first, last;
+  int suppressed_at;
+  IdSpan suppressed;
+  int boosted_after;  // the length beyond which `Stopping::ids` grow likelier
+  double boost;
+
+  // The only token that may follow a history of `length` tokens, or -1.
+  [[nodiscard]] SAMEDRAW_INLINE int forced_at(int length) const {
+    return length == last.length ? last.token : length == first.length ? first.token : -1;
+  }
+};
+
 struct Thinking {
   int budget;
-  IdSpan start;  // empty is off
+  bool ends_at_loop;  // whether a repetition closes the block, and not the request
+  IdSpan start;       // empty is off
   IdSpan end;
   IdSpan closing;  // ends with `end`
 };
@@ -76,10 +99,23 @@ struct Stopping {
   int min_pattern_size, max_pattern_size, min_count;
 };
 
+// A watermark's one or two keys, and what chooses between two.
+struct WatermarkKeys {
+  std::uint64_t first, second;
+  WatermarkScheme scheme;
+  bool two;
+  // For SGLang: the first key is used if the context's coin is below this.
+  std::uint32_t coin_limit;
+  // For vLLM: the logits from which the request's seed draws a key.
+  std::array<float, 2> logits;
+};
+
 // A request's watermark. Positions are in the history.
 struct Marking {
-  std::uint64_t key;
-  WatermarkScheme scheme;
+  WatermarkKeys keys;
+  double max_probability;
+  // The prompt's last `width` ids as they were given, which is how a detector sees placeholders.
+  IdSpan prompt_tail;
   int width;         // 0 is off
   int first_marked;  // the first position that has a context
   // A row's context is looked for before the tokens from `first_searched` on, and no further back
@@ -116,14 +152,18 @@ struct Slot {
   // The most tokens that the history may have, and what a request that needs more fails with.
   int most_tokens;
   Fault when_full;
-  StageSet stages;  // those that the request has
+  StageSet stages;  // those that the request has, inside a think block or outside
+  bool fails_on_nan;
+  int top_p_reset_id;
   Filters filters;
+  Filters thinking_filters;  // with `Stage::thinking_params`
   ReportOptions report;
   const std::int32_t* named_ids;
   IdSpan bias_ids;
   const float* bias_values;
   Penalties penalties;
   Dry dry;
+  PositionEdits position_edits;
   NgramBan ngram;
   const std::uint32_t* allowed;  // a bitmap, or null
   // Word w is bad_word_ids[bad_word_ends[w - 1] .. bad_word_ends[w]).
@@ -146,10 +186,17 @@ struct SlotState {
   int num_counted;
   // Positions in the history, each just after the token or marker that its comment names.
   int thinking_since;  // the open start marker, or -1
+  int looped_at;       // the open block's first repetition, under `Thinking::ends_at_loop`, or 0
   int decay_since;     // the last top-p reset id, or the prompt
   int dry_since;       // the last DRY breaker, or 0
   FinishReason finish;
   Fault fault;
 };
+
+// The filters of the row that follows `state`.
+SAMEDRAW_INLINE const Filters& filters_at(const Slot& slot, const SlotState& state) {
+  return slot.has(Stage::thinking_params) && state.thinking_since >= 0 ? slot.thinking_filters
+                                                                       : slot.filters;
+}
 
 }  // namespace samedraw

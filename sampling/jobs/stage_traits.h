@@ -7,7 +7,7 @@
 namespace samedraw {
 
 enum StageTrait : std::uint8_t {
-  // An edit that looks at the history's tokens, so a request's drafts must be sampled in turn.
+  // A control that looks at the history's tokens, so a request's drafts must be sampled in turn.
   kReadsHistory = 1,
   // It uses `Scratch::long_list` or `match_lengths`. Every edit gets the overlay's scratch memory
   // without a trait.
@@ -17,6 +17,13 @@ enum StageTrait : std::uint8_t {
   // A filter that starts by summing the mass of what is kept, and one that wants the entropy too.
   kSumsMass = 8,
   kSumsEntropy = 16,
+  // A control that keeps state, which `Request::after_tracking` updates for each new token. Without
+  // this trait no backend makes that call.
+  kHasState = 32,
+  // A control that depends on how long the output is.
+  kReadsLength = 64,
+  // An edit that may mask all tokens but one, which a GPU's estimate of the mass cannot follow.
+  kForcesToken = 128,
 };
 
 // A set of stages, with a bit for each.
@@ -38,7 +45,8 @@ SAMEDRAW_INLINE constexpr bool has_trait(Stage stage, StageTrait trait) {
   return (stages_with(trait) & set_of(stage)) != 0;
 }
 
-inline constexpr StageSet kEdits = (1U << kFirstFilter) - 2;
+inline constexpr StageSet kFilters = ~0U << kFirstFilter;
+inline constexpr StageSet kEdits = ~kFilters & ~1U << static_cast<int>(Stage::raw);
 
 // Selects a stage's rule among overloads, so that a stage with no rule does not compile.
 template <Stage kStage>

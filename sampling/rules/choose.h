@@ -16,6 +16,11 @@ struct Choice {
   Fault fault = Fault::none;
 };
 
+SAMEDRAW_INLINE Fault why_no_token(bool raw_row_is_empty, bool fails_on_nan) {
+  if (raw_row_is_empty) return Fault::no_finite_logit;
+  return fails_on_nan ? Fault::nan_logits : Fault::all_masked;
+}
+
 // Makes the edited row from the raw one.
 template <class Team>
 SAMEDRAW_TEAM_OUTLINE void edit_row(Team& team, const StepJob& job, const Slot& slot) {
@@ -53,6 +58,8 @@ SAMEDRAW_TEAM void replace_row(Team& team, const float* dense, const Trace& trac
 template <class Team>
 SAMEDRAW_TEAM_OUTLINE int draw_marked(Distribution<Team> kept, const Slot& slot) {
   const RowWork& work = kept.team().work();
+  const double most = slot.watermark.max_probability;
+  if (most < 1 && -kept.log_normaliser() > log_of_share(most)) return -1;
   const MarkedRow row(kept.team(), slot, work.state.length - size_of(work.drafts), work.drafts);
   return row.is_marked() ? row.with_noise([&](const auto& noise) { return kept.draw(noise); }) : -1;
 }
@@ -64,13 +71,13 @@ SAMEDRAW_TEAM int draw_from(const Distribution<Team>& kept, const Slot& slot,
     if (const int token = slot.watermark.width > 0 ? draw_marked(kept, slot) : -1; token >= 0)
       return token;
   }
-  return slot.filters.greedy ? kept.first() : kept.draw(Noise(slot.seed, position_of(slot, state)));
+  return kept.draw(Noise(slot.seed, position_of(slot, state)));
 }
 
 template <class Team>
 SAMEDRAW_TEAM_OUTLINE int draw_in_nucleus(Distribution<Team> kept, const Slot& slot,
                                           const SlotState& state) {
-  Nucleus nucleus(kept, slot.filters.value(Stage::top_p));
+  Nucleus nucleus(kept, filters_at(slot, state).value(Stage::top_p));
   SAMEDRAW_NO_UNROLL
   for (;;) {
     if (const int token = draw_from(kept, slot, state); nucleus.accept(token)) return token;
@@ -83,15 +90,17 @@ SAMEDRAW_TEAM int draw_token(const Slot& slot, const SlotState& state, const Tra
                              Distribution<Team>& kept, bool by_rejection = false) {
   kept.drop_finite_if_any_infinite();
   by_rejection = Team::kGeneral && by_rejection && !kept.scale().infinite();
-  const int count = slot.filters.count - static_cast<int>(by_rejection);
+  const Filters& filters = filters_at(slot, state);
+  const int count = filters.count - static_cast<int>(by_rejection);
   SAMEDRAW_NO_UNROLL
   for (int i = 0; i < count; ++i) {
-    apply_filter(slot.filters.order[i], slot, state, kept);
-    trace.record(kept.team(), slot.filters.order[i],
+    apply_filter(filters.order[i], filters, slot, state, kept);
+    trace.record(kept.team(), filters.order[i],
                  [&](int id) { return tempered(kept.logit(id), kept.scale().temperature); });
   }
   const int output_length = state.length - slot.prompt_length;
   if (output_length < size_of(slot.forced_ids)) return slot.forced_ids[output_length];
+  if (filters.greedy) return kept.first();
   if constexpr (Team::kGeneral) {
     if (by_rejection) return draw_in_nucleus(kept, slot, state);
   }
@@ -169,9 +178,9 @@ SAMEDRAW_TEAM Choice choose_token(Team& team, const StepJob& job, const Entry& e
   }
 
   Distribution kept(team, work.edited);
-  if (kept.empty())
-    return no_token(Distribution(team, work.raw).empty() ? Fault::no_finite_logit
-                                                         : Fault::all_masked);
+  const bool fails_on_nan = work.summary.num_nans > 0 && slot.fails_on_nan;
+  if (kept.empty() || fails_on_nan)
+    return no_token(why_no_token(Distribution(team, work.raw).empty(), fails_on_nan));
   int token = draw_token(slot, work.state, trace, kept, plan.top_p_by_rejection && !job.trace);
   if (team.gave_up()) return {};
   SAMEDRAW_CHECK(token >= 0 && token < vocab_size, "a draw gives a token of the vocabulary");

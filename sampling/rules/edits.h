@@ -20,7 +20,7 @@ SAMEDRAW_INLINE bool applies(Stage edit, const EditInput& in) {
   if (edit == Stage::grammar) return in.grammar != nullptr;
   if (edit == Stage::thinking_token_budget)
     return state.thinking_since >= 0 &&
-           state.length - state.thinking_since >= in.slot.thinking.budget;
+           (state.length - state.thinking_since >= in.slot.thinking.budget || state.looped_at > 0);
   if (edit == Stage::min_tokens)
     return state.length - in.slot.prompt_length < in.slot.stopping.min_tokens;
   return in.slot.has(edit);
@@ -82,6 +82,35 @@ SAMEDRAW_TEAM void apply(Rule<Stage::dry>, const EditInput& in, Overlay<Team>& o
 }
 
 template <class Team>
+SAMEDRAW_TEAM void mask_all_but(int token, Overlay<Team>& overlay) {
+  overlay.mask([=](int w) { return w == token >> 5 ? bit_of(token) : 0U; });
+}
+
+// A forced token gets the logit 0, whatever the model gave it. No later edit applies to that row.
+template <class Team>
+SAMEDRAW_TEAM void apply(Rule<Stage::position_edits>, const EditInput& in, Overlay<Team>& overlay) {
+  Team& team = overlay.team();
+  const PositionEdits& edits = in.slot.position_edits;
+  const int length = in.state.length;
+  if (const int forced = edits.forced_at(length); forced >= 0) {
+    overlay.allow_changes();
+    team.once([&] { overlay.change(forced, [](float /*x*/) { return 0.0F; }); });
+    return mask_all_but(forced, overlay);
+  }
+  if (length > edits.boosted_after) {
+    const IdSpan endings = in.slot.stopping.ids;
+    const float gain = saturate(power(edits.boost, length - edits.boosted_after) - 1);
+    const auto boost = [=](float x) { return x == kInfinity ? x : x + greater(x, -x) * gain; };
+    overlay.allow_changes();
+    team.for_each(size_of(endings), [&](int i) { overlay.change(endings[i], boost); });
+  }
+  if (length == edits.suppressed_at) {
+    overlay.allow_bans();
+    team.for_each(size_of(edits.suppressed), [&](int i) { overlay.ban(edits.suppressed[i]); });
+  }
+}
+
+template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::grammar>, const EditInput& in, Overlay<Team>& overlay) {
   overlay.mask_summarized(reinterpret_cast<const std::uint32_t*>(in.grammar));
 }
@@ -125,8 +154,7 @@ SAMEDRAW_TEAM void apply(Rule<Stage::thinking_token_budget>, const EditInput& in
                ? n
                : 0;
   });
-  const int forced = closing[matched];
-  overlay.mask([=](int w) { return w == forced >> 5 ? bit_of(forced) : 0U; });
+  mask_all_but(closing[matched], overlay);
 }
 
 // Bans the stop ids, unless no other token is left.
@@ -152,10 +180,13 @@ SAMEDRAW_TEAM void apply(Rule<Stage::min_tokens>, const EditInput& in, Overlay<T
 // All edits but the logits processors, which run on the host.
 template <class Team>
 SAMEDRAW_TEAM void apply_edits(const EditInput& in, const Trace& trace, Overlay<Team>& overlay) {
+  bool forced = false;
   for_each_stage([&]<Stage kStage>(Rule<kStage> rule) {
     if constexpr (kStage > Stage::raw && kStage < Stage::logits_processors) {
-      if (!applies(kStage, in)) return;
+      if (forced || !applies(kStage, in)) return;
       apply(rule, in, overlay);
+      if (kStage == Stage::position_edits)
+        forced = in.slot.position_edits.forced_at(in.state.length) >= 0;
       trace.record_row(overlay.team(), kStage, overlay.row());
     }
   });

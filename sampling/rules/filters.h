@@ -60,13 +60,14 @@ SAMEDRAW_TEAM double logit_with(double log_probability, Distribution<Team>& kept
 // What a filter reads besides the distribution.
 struct FilterInput {
   double value;  // its number in the table of stages
+  const Filters& filters;
   const Slot& slot;
   const SlotState& state;
 };
 
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::temperature>, FilterInput in, Distribution<Team>& kept) {
-  const Filters& filters = in.slot.filters;
+  const Filters& filters = in.filters;
   kept.set_temperature(Team::kGeneral ? dynamic_temperature(filters, kept) : filters.temperature);
 }
 
@@ -104,12 +105,12 @@ SAMEDRAW_TEAM void apply(Rule<Stage::min_p>, FilterInput in, Distribution<Team>&
 
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::top_k>, FilterInput in, Distribution<Team>& kept) {
-  const int k = in.slot.filters.top_k;
-  Team::kGeneral&& in.value != 0 ? kept.keep_first_and_ties(k) : kept.keep_first(k);
+  if (Team::kGeneral && in.filters.keep_ties) return kept.keep_first_and_ties(in.filters.top_k);
+  kept.keep_first(in.filters.top_k);
 }
 
 SAMEDRAW_INLINE double decayed_top_p(const FilterInput& in) {
-  const Filters& filters = in.slot.filters;
+  const Filters& filters = in.filters;
   if (filters.top_p_decay == 1) return in.value;
   return greater(in.value * power(filters.top_p_decay, in.state.length - in.state.decay_since),
                  lesser(in.value, filters.top_p_min));
@@ -147,7 +148,7 @@ SAMEDRAW_TEAM void apply(Rule<Stage::p_less>, FilterInput /*in*/, Distribution<T
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::xtc>, FilterInput in, Distribution<Team>& kept) {
   if (uniform(Noise(in.slot.seed, position_of(in.slot, in.state), 1).hash(0)) >= in.value) return;
-  const double threshold = in.slot.filters.xtc_threshold;
+  const double threshold = in.filters.xtc_threshold;
   if (threshold == 0) return kept.drop_top_choices(-kInfinity);
   // Stops if even the top token is below the threshold. This compares probabilities, since adding
   // the threshold to a huge or infinite logit would round it away.
@@ -157,12 +158,12 @@ SAMEDRAW_TEAM void apply(Rule<Stage::xtc>, FilterInput in, Distribution<Team>& k
 }
 
 template <class Team>
-SAMEDRAW_TEAM void apply_filter(Stage stage, const Slot& slot, const SlotState& state,
-                                Distribution<Team>& kept) {
+SAMEDRAW_TEAM void apply_filter(Stage stage, const Filters& filters, const Slot& slot,
+                                const SlotState& state, Distribution<Team>& kept) {
   for_each_stage([&]<Stage kStage>(Rule<kStage> rule) {
     if constexpr (kStage >= Stage::temperature &&
                   (Team::kGeneral || has_trait(kStage, kOnFastPath))) {
-      if (stage == kStage) apply(rule, {slot.filters.value(kStage), slot, state}, kept);
+      if (stage == kStage) apply(rule, {filters.value(kStage), filters, slot, state}, kept);
     }
   });
 }

@@ -69,10 +69,7 @@ class Request {
     SAMEDRAW_CHECK(slot_.history.tokens[state_.length] == token,
                    "a token is written before it is accepted");
     ++state_.length;
-    if (slot_.has(Stage::penalties) || slot_.history.matches != nullptr ||
-        !slot_.thinking.start.empty())
-      state_ = after_tracking(*this, token);
-    if (token == slot_.filters.top_p_reset_id) state_.decay_since = state_.length;
+    if (slot_.has_any(stages_with(kHasState))) state_ = after_tracking(*this, token);
   }
 
   // A cheaper `write_next` and `accept` for a long run of tokens. `end_bulk` must follow the last.
@@ -88,8 +85,7 @@ class Request {
     const bool stopped = finished() && state_.finish != FinishReason::error;
     const int to = state_.length - static_cast<int>(stopped);
     if (slot_.stopping.on && slot_.stopping.max_pattern_size != 0 && from < to) {
-      const int length =
-          team_.max(1, 0, [&](int /*i*/) { return first_repeat<Team>(slot_, from, to); });
+      const int length = team_.max(1, 0, [&](int /*i*/) { return first_final_repeat(from, to); });
       if (length > 0) {
         state_.length = length;
         state_.finish = FinishReason::repetition;
@@ -108,16 +104,16 @@ class Request {
 
   // The same but for the penalties' counts.
   SAMEDRAW_TEAM void rebuild_markers() {
+    find_thinking();
     find_matches(team_, slot_, state_.length);
     find_decay_start();
     find_breaker();
-    find_thinking();
   }
 
   // Puts the length, penalty counts and suffix matches back as they were at `length` tokens. The
   // marker positions and the finish reason are left to the caller.
   SAMEDRAW_TEAM void undo_to(int length) {
-    while (state_.length > length) count_window(--state_.length, -1);
+    uncount_to(length);
     find_matches(team_, slot_, length);
   }
 
@@ -132,10 +128,12 @@ class Request {
       // A search for an earlier marker is needed only if the latest one is among the tokens undone.
       const bool was_closed = state_.thinking_since < 0 && !slot_.thinking.end.empty() &&
                               last_marker(slot_.thinking.end, 0, length) > length;
-      undo_to(length);
+      uncount_to(length);
+      if (state_.looped_at > length) state_.looped_at = 0;
+      if (state_.thinking_since > length || was_closed) find_thinking();
+      find_matches(team_, slot_, length);
       if (state_.decay_since > length) find_decay_start();
       if (state_.dry_since > length) find_breaker();
-      if (state_.thinking_since > length || was_closed) find_thinking();
     }
     update_finish_reason();
   }
@@ -158,19 +156,41 @@ class Request {
       extend_matches(self.team_, slot.history, end, token, match_window(slot));
       if (sorted_contains(slot.dry.breakers, token)) state.dry_since = state.length;
     }
-    if (!slot.thinking.start.empty()) {
-      if (self.marker_at(slot.thinking.start, 0, state.length)) {
-        state.thinking_since = state.length;
-      } else if (self.marker_at(slot.thinking.end, greater(state.thinking_since, 0),
-                                state.length)) {
-        state.thinking_since = -1;
-      }
-    }
+    if (slot.has(Stage::top_p_reset_id) && token == slot.top_p_reset_id)
+      state.decay_since = state.length;
+    if (slot.thinking.start.empty()) return state;
+    const int since = thinking_at(slot, state.thinking_since, state.length);
+    if (since != state.thinking_since) state.looped_at = 0;
+    state.thinking_since = since;
+    if (slot.thinking.ends_at_loop && since >= 0 && state.looped_at == 0 &&
+        ends_in_repeats(self.team_, slot, state.length, -1))
+      state.looped_at = state.length;
     return state;
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM bool marker_at(IdSpan marker, int begin, int end) const {
-    return ends_with(slot_.history.tokens, begin, end, marker.data(), size_of(marker));
+  SAMEDRAW_TEAM static bool marker_at(const Slot& slot, IdSpan marker, int begin, int end) {
+    return ends_with(slot.history.tokens, begin, end, marker.data(), size_of(marker));
+  }
+
+  // `SlotState::thinking_since` at `length` tokens, from its value one token earlier.
+  SAMEDRAW_TEAM static int thinking_at(const Slot& slot, int since, int length) {
+    if (marker_at(slot, slot.thinking.start, 0, length)) return length;
+    return marker_at(slot, slot.thinking.end, greater(since, 0), length) ? -1 : since;
+  }
+
+  // `first_repeat`, but for the repetitions that only close a think block. One thread runs this,
+  // with the markers as they were at `from`.
+  [[nodiscard]] SAMEDRAW_TEAM int first_final_repeat(int from, int to) const {
+    const bool skips_blocks = slot_.thinking.ends_at_loop;
+    int since = state_.thinking_since;
+    SAMEDRAW_NO_UNROLL
+    for (int end = skips_blocks ? from : to; end <= to; ++end) {
+      if (end < to) since = thinking_at(slot_, since, end + 1);
+      if (end < to && since < 0) continue;
+      if (const int found = from < end ? first_repeat<Team>(slot_, from, end) : 0) return found;
+      from = end + 1;
+    }
+    return 0;
   }
 
   // The greatest length above `least` that passes `test`, or else `least`. This is an exponential
@@ -188,13 +208,14 @@ class Request {
 
   // `last_length` at which the history ends in `marker`, whose first token is at `begin` or later.
   SAMEDRAW_TEAM int last_marker(IdSpan marker, int begin, int least) {
-    return last_length(least, [&](int length) { return marker_at(marker, begin, length); });
+    return last_length(least, [&](int length) { return marker_at(slot_, marker, begin, length); });
   }
 
   SAMEDRAW_TEAM void find_decay_start() {
-    const int id = slot_.filters.top_p_reset_id;
+    const int id = slot_.top_p_reset_id;
     const auto resets = [id, tokens = slot_.history.tokens](int n) { return tokens[n - 1] == id; };
-    state_.decay_since = id < 0 ? slot_.prompt_length : last_length(slot_.prompt_length, resets);
+    state_.decay_since = slot_.has(Stage::top_p_reset_id) ? last_length(slot_.prompt_length, resets)
+                                                          : slot_.prompt_length;
   }
 
   SAMEDRAW_TEAM void find_breaker() {
@@ -205,11 +226,17 @@ class Request {
     state_.dry_since = breakers.empty() ? 0 : last_length(0, breaks);
   }
 
+  // It may overwrite the suffix matches.
   SAMEDRAW_TEAM void find_thinking() {
     const Thinking& thinking = slot_.thinking;
     const int opened = thinking.start.empty() ? 0 : last_marker(thinking.start, 0, 0);
     const bool open = opened > 0 && last_marker(thinking.end, opened, opened) == opened;
     state_.thinking_since = open ? opened : -1;
+    state_.looped_at = 0;
+    if (!open || !thinking.ends_at_loop) return;
+    const int from = greater(opened - 1, slot_.prompt_length);
+    state_.looped_at =
+        team_.max(1, 0, [&](int /*i*/) { return first_repeat<Team>(slot_, from, state_.length); });
   }
 
   // What ends a history of `length` tokens whose last is `last`, apart from a repetition.
@@ -226,10 +253,19 @@ class Request {
     const Stopping& stop = slot_.stopping;
     const int length = state_.length + static_cast<int>(pending);
     const FinishReason reason = stop_at(last, length);
-    if (!stop.on || reason != FinishReason::none) return reason;
-    const bool repeats =
-        stop.max_pattern_size != 0 && ends_in_repeats(team_, slot_, length, pending ? last : -1);
-    return repeats ? FinishReason::repetition : FinishReason::none;
+    if (!stop.on || reason != FinishReason::none || stop.max_pattern_size == 0) return reason;
+    return ends_by_repeats(team_, slot_, state_.thinking_since, length, pending ? last : -1)
+               ? FinishReason::repetition
+               : FinishReason::none;
+  }
+
+  // `ends_in_repeats`, unless a repetition there only closes a think block.
+  SAMEDRAW_TEAM_OUTLINE static bool ends_by_repeats(Team& team, const Slot& slot,
+                                                    int thinking_since, int length, int pending) {
+    if (slot.thinking.ends_at_loop &&
+        (pending < 0 ? thinking_since : thinking_at(slot, thinking_since, length)) >= 0)
+      return false;
+    return ends_in_repeats(team, slot, length, pending);
   }
 
   // Whether the output ends in `min_count` copies of a pattern. For a pattern of some size that
@@ -250,6 +286,10 @@ class Request {
                                            : match_after(history, length - 1, pending, size - 1);
                            return static_cast<int>(match >= size * copies);
                          });
+  }
+
+  SAMEDRAW_TEAM void uncount_to(int length) {
+    while (state_.length > length) count_window(--state_.length, -1);
   }
 
   // Moves the penalties' window over the token at `index` (change 1), or back (change -1).

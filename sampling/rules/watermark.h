@@ -8,14 +8,33 @@
 
 namespace samedraw {
 
-// Calls use(noise), for the context of `size` ids that id_at(i) gives.
+// Which of SGLang's two keys marks the context with this hash.
+SAMEDRAW_INLINE std::uint64_t key_by_coin(const WatermarkKeys& keys, std::uint32_t context) {
+  const auto word_at = [&](int i) {
+    const std::uint64_t key = i < 2 ? keys.first : keys.second;
+    return i < 4 ? static_cast<std::uint32_t>(key >> (i % 2 * 32)) : context;
+  };
+  return Noise::hash_words(5, word_at) < keys.coin_limit ? keys.first : keys.second;
+}
+
+// Which of vLLM's two keys marks the row that has this seeded noise.
+SAMEDRAW_INLINE std::uint64_t key_by_draw(const WatermarkKeys& keys, const Noise& noise) {
+  double lead = 0;  // of the second key
+  SAMEDRAW_NO_UNROLL
+  for (int i = 0; i < 2; ++i) lead = gumbel(noise.hash(i)) - lead;
+  return lead + keys.logits[1] > keys.logits[0] ? keys.second : keys.first;
+}
+
+// Calls use(noise), for the context of `size` ids that id_at(i) gives. Under vLLM's scheme the
+// caller has chosen `vllm_key`.
 template <class IdAt, class F>
-SAMEDRAW_TEAM inline __attribute__((always_inline)) auto with_keyed_noise(WatermarkScheme scheme,
-                                                                          std::uint64_t key,
+SAMEDRAW_TEAM inline __attribute__((always_inline)) auto with_keyed_noise(const WatermarkKeys& keys,
+                                                                          std::uint64_t vllm_key,
                                                                           int size, IdAt id_at,
                                                                           F use) {
-  if (scheme == WatermarkScheme::vllm) return use(PhiloxNoise(key, size, id_at));
-  return use(SglangNoise(key, Noise::hash_words(size, id_at)));
+  if (keys.scheme == WatermarkScheme::vllm) return use(PhiloxNoise(vllm_key, size, id_at));
+  const std::uint32_t context = Noise::hash_words(size, id_at);
+  return use(SglangNoise(keys.two ? key_by_coin(keys, context) : keys.first, context));
 }
 
 // The context of the row that follows a history of `committed` tokens and the drafts `ahead`.
@@ -24,6 +43,7 @@ class MarkedRow {
  public:
   SAMEDRAW_TEAM MarkedRow(Team& team, const Slot& slot, int committed, IdSpan ahead)
       : team_(team),
+        slot_(slot),
         watermark_(slot.watermark),
         tokens_(slot.history.tokens),
         committed_(committed),
@@ -39,9 +59,16 @@ class MarkedRow {
   template <class F>
   SAMEDRAW_TEAM auto with_noise(F use) const {
     const int size = lesser(watermark_.width, length_);
-    return with_keyed_noise(
-        watermark_.scheme, watermark_.key, size, [&](int i) { return at(length_ - size + i); },
-        use);
+    const auto id_at = [&](int i) {
+      const int in_output = length_ - size + i - slot_.prompt_length;
+      const IdSpan tail = watermark_.prompt_tail;
+      return in_output < 0 ? tail[size_of(tail) + in_output] : at(length_ - size + i);
+    };
+    const WatermarkKeys& keys = watermark_.keys;
+    std::uint64_t key = keys.first;
+    if (keys.two && keys.scheme == WatermarkScheme::vllm)
+      key = key_by_draw(keys, Noise(slot_.seed, slot_.position_offset + length_));
+    return with_keyed_noise(keys, key, size, id_at, use);
   }
 
  private:
@@ -78,7 +105,8 @@ class MarkedRow {
   }
 
   Team& team_;
-  Marking watermark_;
+  const Slot& slot_;
+  const Marking& watermark_;
   const std::int32_t* tokens_;
   int committed_;
   const std::int32_t* ahead_;

@@ -27,7 +27,7 @@ class Decider {
     const auto nans_of = [&](int rank) { return static_cast<std::uint32_t>(head(rank).num_nans); };
     const auto num_nans =
         lesser<std::uint64_t>(team_.sum(ranks, nans_of), at_.job.step.slots.vocab_size);
-    const Fault fault = fault_of(first);
+    const Fault fault = fault_of(first, num_nans > 0);
     team_.once([&] {
       decision_.fault = fault;
       decision_.num_nans = static_cast<int>(num_nans);
@@ -48,14 +48,15 @@ class Decider {
     return *joined_.of(rank).head;
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM Fault fault_of(Key first) const {
+  [[nodiscard]] SAMEDRAW_TEAM Fault fault_of(Key first, bool has_nan) const {
     const auto any = [&](auto test) {
       return 0 !=
              team_.max(at_.job.ranks, 0, [&](int rank) { return static_cast<int>(test(rank)); });
     };
     const std::uint32_t own = head(at_.job.rank).state_check;
     if (any([&](int rank) { return head(rank).state_check != own; })) return Fault::ranks_differ;
-    if (first == 0) return raw_top_ == -kInfinity ? Fault::no_finite_logit : Fault::all_masked;
+    const bool fails_on_nan = has_nan && at_.slot.fails_on_nan;
+    if (first == 0 || fails_on_nan) return why_no_token(raw_top_ == -kInfinity, fails_on_nan);
     return any([&](int rank) { return head(rank).frontier_full != 0; }) ? Fault::frontier_full
                                                                         : Fault::none;
   }
@@ -155,7 +156,7 @@ class Decider {
     };
     const Mass total = count_ > 1 ? mass_from(0) : 0;
     team_.once([&] { out.head->before_top_p = total; });
-    const bool keeps_ties = at_.slot.filters.value(Stage::top_k) != 0;
+    const bool keeps_ties = at_.slot.filters.keep_ties;
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < count_ - 1; ++i) {
       const Key key = decision_.candidates[i];

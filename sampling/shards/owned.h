@@ -1,15 +1,10 @@
 // The results of a request that one rank has sampled, on their way to all. A row's part of the
-// message is an `OwnedHead`, and then its cells of each array of the table in turn.
+// message is its `Choice`, and then its cells of each array of the table in turn.
 #pragma once
 
 #include "sampling/shards/shard_row.h"
 
 namespace samedraw {
-
-struct OwnedHead {
-  Choice choice;
-  std::uint32_t state_check;
-};
 
 // Calls visit(column, the row's cells in `table`, those in the message, their number).
 template <class F>
@@ -18,7 +13,7 @@ SAMEDRAW_TEAM void for_each_result(const Table& table, const Place& place,
                                    F visit) {
   if (table.ids == nullptr) return;
   const Place next = place.after(1, report, vocab_size, table.columns);
-  part += sizeof(OwnedHead);
+  part += sizeof(Choice);
   for_each_column<Table>([&](auto column) {
     const std::int64_t first = column.start(place, table.columns);
     const auto count = static_cast<int>(column.start(next, table.columns) - first);
@@ -37,23 +32,40 @@ SAMEDRAW_TEAM void pass_drafts_on(Team& team, const ShardJob& job, int index) {
                 [&](int i) { drafts[i] = job.step.drafts_of(index)[i]; });
 }
 
+// Every rank sends this, and every rank compares them all, so that all end the request alike.
+template <class Team>
+SAMEDRAW_TEAM void send_check(Team& team, const ShardJob& job, int index) {
+  const int start = job.step.slots.states[job.step.entries[index].slot].length;
+  const std::uint64_t check = state_check(team, job.step, index, start);
+  team.once([&] {
+    *reinterpret_cast<std::uint64_t*>(job.second.sent + job.entries[index].check_at) = check;
+  });
+}
+
+template <class Team>
+SAMEDRAW_TEAM bool checks_agree(Team& team, const ShardJob& job, int index) {
+  const auto check_of = [&](int rank) {
+    return *reinterpret_cast<const std::uint64_t*>(job.second.from(rank) +
+                                                   job.entries[index].check_at);
+  };
+  return 0 == team.max(job.ranks, 0,
+                       [&](int rank) { return static_cast<int>(check_of(rank) != check_of(0)); });
+}
+
 template <class Team>
 SAMEDRAW_TEAM void send_results(Team& team, const ShardJob& job, int index, const Slot& slot) {
   const ShardEntry& entry = job.entries[index];
   const Outcomes& outcomes = job.own_outcomes;
   const int own = entry.own_index;
   const int vocab_size = job.step.slots.vocab_size;
-  const int start = job.step.slots.states[job.step.entries[index].slot].length;
-  const std::uint32_t check = state_check(team, job.step, index, start);
   SAMEDRAW_NO_UNROLL
   for (int row = 0; row <= job.step.entries[index].num_drafts; ++row) {
     std::byte* part = job.second.sent + entry.second_at + row * entry.result_bytes;
     team.once([&] {
       const bool sampled = row < outcomes.num_sampled[own];
-      const Choice choice{
+      *reinterpret_cast<Choice*>(part) = {
           sampled ? outcomes.token_ids[std::int64_t{own} * outcomes.max_tokens + row] : -1,
           row == 0 ? outcomes.num_nans[own] : 0, sampled ? Fault::none : outcomes.fault[own]};
-      *reinterpret_cast<OwnedHead*>(part) = {choice, check};
     });
     for_each_result(job.own_table,
                     entry.own_place.after(row, slot.report, vocab_size, job.own_table.columns),
@@ -70,10 +82,8 @@ SAMEDRAW_TEAM Choice receive_result(Team& team, const ShardRow& at) {
   const int vocab_size = at.job.step.slots.vocab_size;
   const auto is_token = [=](int id) { return id >= 0 && id < vocab_size; };
   std::byte* part = at.job.second.from(entry.owner) + entry.second_at + at.row * entry.result_bytes;
-  const OwnedHead head = *reinterpret_cast<const OwnedHead*>(part);
-  if (at.row == 0 && head.state_check != state_check(team, at.job.step, at.index, at.start()))
-    return {-1, 0, Fault::ranks_differ};
-  const Choice choice = head.choice;
+  if (at.row == 0 && !checks_agree(team, at.job, at.index)) return {-1, 0, Fault::ranks_differ};
+  const Choice choice = *reinterpret_cast<const Choice*>(part);
   bool valid = choice.num_nans >= 0 && (choice.fault != Fault::none || is_token(choice.token));
   for_each_result(at.job.step.table, at.place(), at.slot.report, vocab_size, part,
                   [&](auto column, auto* cells, const auto* sent, int count) {

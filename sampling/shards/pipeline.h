@@ -45,6 +45,7 @@ SAMEDRAW_TEAM void run_entry(Team& team, const ShardJob& job, int index) {
       team.once([&] { reinterpret_cast<MessageHead*>(message)->arguments = job.arguments; });
     if (entry.slot < 0) return;
     if (shard.plan.method == ShardMethod::owner) {
+      if (!first) send_check(team, job, index);
       if (shard.owner != job.rank) return;
       return first ? pass_drafts_on(team, job, index)
                    : send_results(team, job, index, step.slots.slots[entry.slot]);

@@ -109,7 +109,7 @@ struct Thresholds {
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < filters.count; ++i) {
       const Stage stage = filters.order[i];
-      const FilterInput in{filters.value(stage), at.slot, at.state};
+      const FilterInput in{filters.value(stage), filters, at.slot, at.state};
       if (stage == Stage::temperature) kept.set_temperature(filters.temperature);
       if (stage == Stage::min_p) apply(Rule<Stage::min_p>{}, in, kept);
       if (stage != Stage::top_p) continue;

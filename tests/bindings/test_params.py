@@ -143,9 +143,12 @@ def test_every_field_survives_pickle_copy_and_to_dict():
     assert used == set(FIELDS), "a parameter is missing from the scenarios"
 
 
-def test_completion_i_uses_seed_plus_i():
-    assert SamplingParams(seed=7, top_k=2).for_completion(3) == SamplingParams(seed=10, top_k=2)
-    assert SamplingParams().for_completion(3).seed is None
+def test_a_field_that_is_given_its_default_still_counts_as_set():
+    params = SamplingParams(temperature=1.0, top_k=3, min_p=None)
+    assert params.fields_set == {"temperature", "top_k"}
+    assert params == SamplingParams(top_k=3)
+    assert pickle.loads(pickle.dumps(params)).fields_set == params.fields_set
+    assert params.replace(top_k=None, top_p=1).fields_set == {"temperature", "top_p"}
 
 
 def test_every_argument_of_a_runner_reaches_the_extension():

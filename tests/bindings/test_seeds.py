@@ -1,7 +1,4 @@
-"""derive_seed, and the warning about seeds that will repeat a completion."""
-
-import contextlib
-import warnings
+"""derive_seed, and which requests share their noise."""
 
 import numpy as np
 import pytest
@@ -69,22 +66,9 @@ def test_no_parts_are_refused():
         derive_seed()
 
 
-@contextlib.contextmanager
-def warned(*expected):
-    """Exactly these warnings are given, whatever Python's filters are."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    assert len(caught) == len(expected), [str(one.message) for one in caught]
-    for one, text in zip(caught, expected, strict=True):
-        assert text in str(one.message)
-        assert "derive_seed" in str(one.message)
-        assert one.filename == __file__
-
-
-def complete(runner, requests, prompt=PROMPT):
+def complete(runner, requests):
     for req_id, params in requests.items():
-        runner.add_request(req_id, prompt, params)
+        runner.add_request(req_id, PROMPT, params)
     for _ in range(4):
         runner.step(list(requests), torch.zeros(len(requests), VOCAB))
     completions = [tuple(runner.output_token_ids(req_id)) for req_id in requests]
@@ -93,87 +77,75 @@ def complete(runner, requests, prompt=PROMPT):
     return completions
 
 
-def test_one_seed_for_equal_prompts_warns_once_in_a_process():
-    params = SamplingParams(seed=1, top_p=0.9, logit_bias={1: 1}, bad_words_token_ids=[[1, 2]])
-    group = {"a": params, "b": params.replace(logprobs=1, max_tokens=9), "c": params}
-    with warned("request 'a' and request 'b' have the same prompt, parameters and seed"):
-        assert len({*complete(Runner(VOCAB), group), *complete(Runner(VOCAB), group)}) == 1
+@pytest.mark.parametrize(("seed", "distinct"), [(None, 5), (3, 1)])
+def test_an_id_that_is_used_again_has_new_noise_unless_the_runner_has_a_seed(seed, distinct):
+    runner = Runner(VOCAB, seed=seed)
+    assert runner.seed == seed
+    assert len({complete(runner, {"slot-0": SamplingParams()})[0] for _ in range(5)}) == distinct
 
 
-def test_a_group_that_is_run_one_at_a_time_warns_too():
-    runner = Runner(VOCAB)
-    with warned("request 'a' and request 'b'"):
-        first = complete(runner, {"a": SamplingParams(seed=-2)})
-        assert complete(runner, {"b": SamplingParams(seed=2**64 - 2)}, np.array(PROMPT)) == first
+@pytest.mark.parametrize(("runner_seed", "own"), [(None, None), (3, None), (3, 9), (None, -2)])
+def test_seed_of_repeats_a_request_on_any_runner(runner_seed, own):
+    runner = Runner(VOCAB, seed=runner_seed)
+    runner.add_request("a", PROMPT, SamplingParams(seed=own))
+    seed = runner.seed_of("a")
+    for _ in range(4):
+        runner.step(["a"], torch.zeros(1, VOCAB))
+    assert own is None or seed == own % 2**64
+    expected = [tuple(runner.output_token_ids("a"))]
+    assert complete(Runner(VOCAB), {"b": SamplingParams(seed=seed)}) == expected
+    with pytest.raises(ValueError, match="unknown request 'b'"):
+        runner.seed_of("b")
+
+
+def test_the_completions_of_neighbouring_seeds_all_differ():
+    params = SamplingParams(seed=7, top_k=2)
+    assert params.for_completion(0) == params
+    assert params.for_completion(3) == params.replace(seed=derive_seed(7, 3))
+    assert SamplingParams().for_completion(3).seed is None
+    group = {
+        f"{s} {i}": SamplingParams(seed=s).for_completion(i) for s in range(10) for i in range(4)
+    }
+    assert len(set(complete(Runner(VOCAB), group))) == 40
+
+
+@pytest.mark.parametrize(("own", "options"), [(1, {}), (None, {"seed": 1})], ids=["row", "call"])
+def test_sample_refuses_a_seed_that_has_no_position(own, options):
+    logits, params = torch.zeros(1, VOCAB), SamplingParams(seed=own)
+    for drawing in params, params.replace(temperature=0, thinking_params={"temperature": 1}):
+        with pytest.raises(ValueError, match="row 0 has a seed, so it needs positions"):
+            sample(logits, drawing, **options)
+    assert sample(logits, params.replace(temperature=0), **options).sampled_token_ids == 0
+    draws = [sample(logits, params, positions=[at], **options) for at in range(9)]
+    assert len({out.sampled_token_ids.item() for out in draws}) > 5
 
 
 @pytest.mark.parametrize(
-    ("seed_of", "distinct", "expected"),
-    [(int, 5, ["completion 0 of a prompt has the seed that completion 1"]), (derive_seed, 8, [])],
+    ("fields", "name"),
+    [
+        ({"presence_penalty": 1}, "penalties"),
+        ({"min_tokens": 3}, "min_tokens"),
+        ({"max_tokens": 3}, "max_tokens"),
+        ({"dry_multiplier": 1}, "dry"),
+        ({"bad_words_token_ids": [[1, 2]]}, "bad_words"),
+        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram"),
+        ({"top_p_decay": 0.9}, "top_p_decay"),
+        ({"trace_decode_token_ids": [1]}, "trace_decode_token_ids"),
+        ({"begin_suppress_tokens": [1]}, "position_edits"),
+        ({"repetition_detection": {"max_pattern_size": 2, "min_count": 2}}, "repetition_detection"),
+        ({"logits_processors": [lambda _prompt, _output, row: row]}, "logits_processors"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_groups_of_successive_steps_overlap_unless_their_seeds_are_derived(
-    seed_of, distinct, expected
-):
-    completions = set()
-    with warned(*expected):
-        for step in range(2):
-            params = SamplingParams(seed=seed_of(step))
-            group = {str(i): params.for_completion(i).replace(top_p=0.9) for i in range(4)}
-            completions.update(complete(Runner(VOCAB), group))
-    assert len(completions) == distinct
+def test_sample_refuses_a_position_in_place_of_a_history_that_a_control_reads(fields, name):
+    logits, params = torch.zeros(1, VOCAB), SamplingParams(**fields)
+    for prompts in None, [PROMPT]:
+        with pytest.raises(ValueError, match=f"row 0 has {name}, so a position is not enough"):
+            sample(logits, params, prompts, positions=[50])
+    assert sample(logits, params, [PROMPT], positions=[2]).num_sampled == 1
+    assert sample(logits, params, None, [[7]], positions=[50]).num_sampled == 1
 
 
-def test_an_unseeded_id_that_is_used_again_warns():
-    runner, request = Runner(VOCAB), {"a": SamplingParams()}
-    with warned("request 'a' has no seed, and had the same id"):
-        assert len({complete(runner, request)[0] for _ in range(3)}) == 1
-
-
-def test_requests_that_differ_or_that_ask_for_a_repeat_do_not_warn():
-    runner, seeded = Runner(VOCAB), SamplingParams(seed=1)
-    with warned():
-        for _ in range(2):  # A replay, with the same ids.
-            complete(runner, {str(i): seeded.for_completion(i) for i in range(3)})
-        complete(runner, {"other prompt": seeded}, [1, 2, 4])
-        complete(runner, {"a": seeded, "b": seeded}, [])
-        complete(runner, {str(i): seeded.replace(logit_bias={i: 5}) for i in range(2)})
-        for greedy in (seeded.replace(temperature=0), seeded.replace(top_k=1)):
-            complete(runner, {"a": greedy, "b": greedy})
-        for prompt in (PROMPT, [4]):
-            complete(runner, {"a": SamplingParams(), "b": SamplingParams()}, prompt)
-
-
-def test_preemption_does_not_warn():
-    runner = Runner(VOCAB)
-    with warned():
-        for _ in range(2):  # First before it has drawn a token.
-            runner.add_request("a", PROMPT, SamplingParams())
-            runner.step([None], torch.zeros(1, VOCAB))
-            runner.remove_request("a")
-        (output,) = complete(runner, {"a": SamplingParams()})
-        runner.add_request("a", PROMPT, SamplingParams(), output)
-
-
-def test_a_repeat_is_seen_in_a_batch_that_is_larger_than_the_tables():
-    runner, params = Runner(2, 1), SamplingParams(seed=1)
-    with warned("an earlier request and request '1-"):
-        for step in range(2):
-            for i in range(20_000):
-                runner.add_request(f"{step}-{i}", [i], params)
-                runner.remove_request(f"{step}-{i}")
-
-
-@pytest.mark.parametrize("as_given", [list, torch.tensor])
-def test_sample_warns_of_equal_rows_at_their_first_token(as_given):
-    logits, params = torch.zeros(3, VOCAB), SamplingParams(seed=1)
-    prompts = as_given([[1, 2], [1, 3], [1, 2]])
-    with warned():
-        sample(logits, [params.replace(seed=i) for i in range(3)], prompts)
-        sample(logits, params, prompts, as_given([[5], [6], [7]]))
-        sample(logits, params, prompts, positions=as_given([1, 2, 3]))
-        sample(logits, params, positions=[1, 1, 1])
-        sample(logits, params, iter(prompts))
-        sample(logits, SamplingParams(), prompts)
-    with warned("row 0 and row 2"):
-        tokens = sample(logits, params, prompts).sampled_token_ids
-    assert tokens[0] == tokens[2]
+def test_a_position_is_enough_for_controls_that_read_no_history():
+    params = SamplingParams(bad_words_token_ids=[[0]], logit_bias={1: 50}, stop_token_ids=[1])
+    assert sample(torch.zeros(1, VOCAB), params, positions=[50]).sampled_token_ids == 1

@@ -57,7 +57,13 @@ def test_every_16_bit_value_is_read_exactly(dtype, each_isa):
     largest = torch.finfo(torch.float32).max
     expected = logits[0].float().nan_to_num(-np.inf, largest, -np.inf)
     for _ in each_isa():
-        runner = start(2**16, temperature=0, logprobs=-1, logprobs_mode="raw_logits")
+        runner = start(
+            2**16,
+            options={"on_nan": "mask"},
+            temperature=0,
+            logprobs=-1,
+            logprobs_mode="raw_logits",
+        )
         out = runner.step(["a"], logits)
         assert torch.equal(out.vocab_tensors.logprobs, expected[out.vocab_tensors.token_ids.long()])
         assert len(out.vocab_tensors.token_ids.unique()) >= (expected > -np.inf).sum()

@@ -54,6 +54,13 @@ std::vector<SamplingParams> every_feature() {
        .xtc_probability = 1,
        .xtc_threshold = 1e-4},
       {.top_p = 0.95, .thinking_token_budget = 9, .top_p_decay = 0.9, .top_p_reset_id = 1},
+      {.temperature = 0,
+       .repetition_detection = RepetitionDetection{1, 2, 2, true},
+       .thinking_params = ThinkingParams{.temperature = 0.7, .top_k = 3}},
+      {.max_tokens = 3,
+       .begin_suppress_tokens = {0, 1, 2},
+       .forced_eos_token_id = 130,
+       .exponential_decay_length_penalty = LengthPenalty{0, 1.5}},
       {.logprobs = 1, .trace_decode_token_ids = {3}, .logits_processors = {lower_last}},
   };
 }

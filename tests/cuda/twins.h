@@ -67,7 +67,8 @@ struct Twins {
             .seed = 1,
             .think_start_ids = {4},
             .think_end_ids = {5, 0},
-            .watermark = watermark};
+            .watermark = watermark,
+            .on_nan = OnNan::mask};
   }
 
   template <class F>

@@ -74,10 +74,12 @@ class RandomSteps {
                         .eos_token_ids = {vocab_size_ - 1},
                         .seed = seed,
                         .think_start_ids = {0},
-                        .think_end_ids = {vocab_size_ - 2, 1}};
+                        .think_end_ids = {vocab_size_ - 2, 1},
+                        .on_nan = seed % 4 == 3 ? OnNan::fail : OnNan::mask};
     if (seed % 5 == 0) {
       config.watermark = Watermark{
           .key = 7, .scheme = static_cast<WatermarkScheme>(seed / 5 % 2), .context_width = 1};
+      if (seed % 20 == 10) config.watermark->alpha = 0.3;
     }
     return config;
   }
@@ -99,10 +101,18 @@ class RandomSteps {
     if (one_in(odds)) params.p_less = true;
     if (one_in(odds)) params.xtc_probability = 0.7;
     if (one_in(odds)) params.dynatemp_range = 0.5;
+    if (one_in(30)) params.thinking_params = {.temperature = 2, .top_k = 4};
   }
 
   void choose_edits(SamplingParams& params) {
     if (one_in(4)) params.logit_bias = {{token(), 6.0}, {token(), -2.0}};
+    if (one_in(8)) params.begin_suppress_tokens = tokens(3);
+    if (one_in(8)) params.exponential_decay_length_penalty = {1, 2};
+    if (one_in(8)) {
+      params.max_tokens = 4;
+      params.forced_eos_token_id = token();
+    }
+    if (one_in(12)) params.repetition_detection = {1, 2, 2, true};
     if (one_in(4)) params.repetition_penalty = 1.5;
     if (one_in(6)) params.frequency_penalty = -1;
     if (one_in(8)) params.penalty_last_n = 3;

@@ -180,24 +180,26 @@ def lose_a_rank(rank, layout, lockstep, store):
         with pytest.raises(RuntimeError, match="lost touch with its group"):
             play(runner, [5], outputs, rank, 3)
 
-    seed = runner.seed
+    seeds = {req_id: runner.seed_of(req_id) for req_id in IDS}
     del runner
     dist.destroy_process_group()
     join_group(store, rank - 1, 2)
-    runner = dp.ShardedRunner(VOCAB, seed=seed, layout=layout)
+    runner = dp.ShardedRunner(VOCAB, layout=layout)
     for req_id in IDS:
-        runner.add_request(req_id, [1], PARAMS, outputs[req_id])
-    return seed, play(runner, range(5, 10), outputs, rank - 1, 2)
+        runner.add_request(req_id, [1], PARAMS.replace(seed=seeds[req_id]), outputs[req_id])
+    return seeds, play(runner, range(5, 10), outputs, rank - 1, 2)
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
 @pytest.mark.parametrize("layout", dp.LAYOUTS)
 def test_a_killed_ranks_requests_go_on_exactly_on_a_new_group(layout, lockstep, tmp_path):
     dead, *survivors = on_ranks(3, lose_a_rank, layout, lockstep, tmp_path / "store")
-    seed = survivors[0][0]
-    expected = play(filled(Runner(VOCAB, seed=seed)), range(10), {req_id: [] for req_id in IDS})
+    seeds, one = survivors[0][0], Runner(VOCAB)
+    for req_id in IDS:
+        one.add_request(req_id, [1], PARAMS.replace(seed=seeds[req_id]))
+    expected = play(one, range(10), {req_id: [] for req_id in IDS})
     assert dead == KILLED
-    assert survivors == [(seed, expected)] * 2
+    assert survivors == [(seeds, expected)] * 2
 
 
 def wait_for_a_silent_rank(rank):

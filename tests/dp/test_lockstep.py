@@ -120,6 +120,29 @@ def test_appended_tokens_are_part_of_the_digest(layout):
     on_ranks(2, append_other_tokens, layout)
 
 
+def pass_other_drafts(rank, layout, lockstep):
+    """Typical-p makes request "a" one that its owner samples."""
+    runner = dp.ShardedRunner(VOCAB, seed=1, layout=layout, lockstep=lockstep)
+    runner.add_request("a", [1], SamplingParams(typical_p=0.9))
+    runner.add_request("b", [1], SamplingParams(typical_p=0.9))
+    logits = share(runner, ["a", "a", "b"])
+    drafts = torch.tensor([[7 - rank], [0]])
+    lists = runner.step(["a", "b"], logits, draft_token_ids=drafts, num_drafts=[1, 0]).tolists()
+    return lists, runner.output_token_ids("a")
+
+
+@pytest.mark.parametrize(
+    ("layout", "lockstep"),
+    [("rows", True), ("replicated", True), ("vocab", True), ("vocab", False)],
+)
+def test_ranks_whose_drafts_differ_all_fail_that_request_alone(layout, lockstep):
+    first, second = on_ranks(2, pass_other_drafts, layout, lockstep)
+    assert first == second
+    lists, output = first
+    assert (lists.finish_reasons, output) == (["error", None], [])
+    assert "drifted apart" in lists.errors["a"]
+
+
 ORDERS = [IDS, IDS[::-1], [None, *IDS[1:]]]
 
 

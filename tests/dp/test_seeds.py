@@ -1,25 +1,34 @@
-"""The warning about seeds, where requests reach a runner through a group."""
+"""The noise of requests that get no seed from their caller, on several ranks."""
 
-import warnings
+import pytest
+import torch
 
 from dp.processes import on_ranks
 from samedraw import Runner, SamplingParams, dp
 
-TWINS = [dp.NewRequest(req_id, [1, 2], SamplingParams(seed=1)) for req_id in "ab"]
+LOGITS = torch.zeros(1, 1000)
 
 
-def warnings_on(rank):
-    """Rank 1 hands twins to rank 0's runner. Then the ranks own one twin each."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        dp.gather_requests(Runner(8), [], TWINS if rank == 1 else [])
-        counts = [len(caught)]
-        runner = dp.ShardedRunner(8)
-        for request in TWINS:
-            runner.add_request(*request)
-    assert all("request 'a' and request 'b'" in str(one.message) for one in caught)
-    return [*counts, len(caught)]
+def complete(runner, params, logits):
+    runner.add_request("slot-0", [1], params)
+    for _ in range(4):
+        runner.step(["slot-0"], logits)
+    result = runner.seed_of("slot-0"), runner.output_token_ids("slot-0")
+    runner.remove_request("slot-0")
+    return result
 
 
-def test_each_rank_warns_once_of_the_twins_that_it_sees():
-    assert on_ranks(2, warnings_on) == [[0, 1], [1, 1]]
+def arrivals_on(rank, layout, lockstep):
+    runner = dp.ShardedRunner(1000, layout=layout, lockstep=lockstep)
+    assert runner.seed is None
+    logits = LOGITS.chunk(2, dim=1)[rank] if layout == "vocab" else LOGITS
+    return [complete(runner, SamplingParams(), logits) for _ in range(3)]
+
+
+@pytest.mark.parametrize(("layout", "lockstep"), [("replicated", False), ("vocab", True)])
+def test_every_arrival_has_new_noise_on_all_ranks_alike(layout, lockstep):
+    first, second = on_ranks(2, arrivals_on, layout, lockstep)
+    assert first == second
+    assert len({tuple(tokens) for _, tokens in first}) == 3
+    for seed, tokens in first:
+        assert complete(Runner(1000), SamplingParams(seed=seed), LOGITS) == (seed, tokens)

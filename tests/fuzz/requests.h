@@ -73,6 +73,18 @@ class Values {
     fill(value.min_pattern_size);
     fill(value.max_pattern_size);
     fill(value.min_count);
+    value.end_thinking = in_.one_in(2);
+  }
+
+  void fill(LengthPenalty& value) {
+    fill(value.start);
+    fill(value.factor);
+  }
+
+  void fill(ThinkingParams& value) {
+    for_each_thinking_field([&](const char* /*name*/, auto member) {
+      if (in_.one_in(8)) fill(value.*member);
+    });
   }
 
   void fill(FilterOrder& value) {
@@ -106,6 +118,7 @@ inline RunnerConfig config_from(Input& in) {
   Values values(in, config.vocab_size);
   config.eos_token_ids = values.ids(1);
   config.stop = !in.one_in(4);
+  config.on_nan = in.one_in(4) ? OnNan::fail : OnNan::mask;
   if (in.one_in(4)) config.max_model_len = in.below(32);
   if (in.one_in(8)) config.memory_limit = 64 * in.below(256);
   if (in.one_in(2)) {

@@ -80,8 +80,22 @@ def _keep_only(x, ids):
     x[~np.isin(np.arange(len(x)), ids)] = -np.inf
 
 
+def _endings(request):
+    return sorted({*request.options.get("eos_token_ids", ()), *(request.p.stop_token_ids or ())})
+
+
+def _boost_endings(x, request):
+    start, factor = request.p.exponential_decay_length_penalty
+    if (beyond := len(request.output) - start) > 0:
+        ids = [token for token in _endings(request) if np.isfinite(x[token])]
+        x[ids] += np.abs(x[ids]) * np.float32(factor**beyond - 1)
+
+
 def _mask(x, request, grammar):
     p = request.p
+    after_bos = p.forced_bos_token_id is not None and len(request.prompt) <= 1
+    if len(request.output) == after_bos:
+        x[p.begin_suppress_tokens or []] = -np.inf
     if grammar is not None:
         x[~grammar] = -np.inf
     if p.allowed_token_ids is not None:
@@ -93,9 +107,9 @@ def _mask(x, request, grammar):
         x[_ngram_bans(request, len(x))] = -np.inf
     if (closing := request.closing_token()) is not None:
         _keep_only(x, [closing])
-    if len(request.output) < p.min_tokens:
+    if len(request.output) < p.min_tokens or len(request.history) < p.min_length:
         masked = x.copy()
-        masked[[*request.options.get("eos_token_ids", ()), *(p.stop_token_ids or ())]] = -np.inf
+        masked[_endings(request)] = -np.inf
         if (masked > -np.inf).any():
             x[:] = masked
 
@@ -110,7 +124,11 @@ def edit(raw, request, grammar=None):
         if p.dry_multiplier:
             _apply_dry(x, request)
         x = read(x)
+        if p.exponential_decay_length_penalty:
+            _boost_endings(x, request)
         _mask(x, request, grammar)
+        if (forced := request.forced_token()) is not None:
+            x[:], x[forced] = -np.inf, 0
         for processor in p.logits_processors or ():
             x = read(processor(request.prompt, request.output, x))
     return x

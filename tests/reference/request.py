@@ -57,6 +57,12 @@ DEFAULTS = {
     "top_p_min": 1e-6,
     "top_p_reset_id": None,
     "filter_order": None,
+    "thinking_params": None,
+    "min_length": 0,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
 }
 
 
@@ -75,8 +81,26 @@ class Request:
 
     @property
     def p(self):
-        """Every parameter, as an attribute."""
-        return SimpleNamespace(**{**DEFAULTS, **self.params})
+        """Every parameter as it stands for the next token, as an attribute."""
+        replaced = self.params.get("thinking_params")
+        if not replaced or self.thought is None:
+            replaced = {}
+        return SimpleNamespace(**{**DEFAULTS, **self.params, **replaced})
+
+    @property
+    def thought(self):
+        """The tokens of the open think block, or None."""
+        start, end = self.options["think_start_ids"], self.options["think_end_ids"]
+        seen, thought = [], None
+        for token in self.history:
+            seen.append(token)
+            if thought is not None:
+                thought.append(token)
+            if thought is not None and ends_with(thought, end):
+                thought = None
+            elif ends_with(seen, start):
+                thought = []
+        return thought
 
     @property
     def history(self):
@@ -107,11 +131,31 @@ class Request:
             return "length"
         if len(self.history) >= self.options.get("max_model_len", 2**20):
             return "length"
-        if rule := p.repetition_detection:
-            for size in range(max(rule["min_pattern_size"], 1), rule["max_pattern_size"] + 1):
-                if size <= len(output) and ends_with(output, output[-size:] * rule["min_count"]):
-                    return "repetition"
-        return None
+        if self.ends_thinking_at_loop and self.thought is not None:
+            return None
+        return "repetition" if self.ends_in_loop(len(output)) else None
+
+    @property
+    def ends_thinking_at_loop(self):
+        return (self.params.get("repetition_detection") or {}).get("end_thinking", False)
+
+    def ends_in_loop(self, length):
+        """Whether the output's first `length` tokens do."""
+        output, rule = self.output[:length], self.params.get("repetition_detection")
+        return bool(rule) and any(
+            size <= len(output) and ends_with(output, output[-size:] * rule["min_count"])
+            for size in range(max(rule["min_pattern_size"], 1), rule["max_pattern_size"] + 1)
+        )
+
+    def forced_token(self):
+        """The id that a control ties to the next position, or None."""
+        p, length = self.p, len(self.history)
+        most = self.options.get("max_model_len", 2**20)
+        if p.max_tokens is not None:
+            most = min(most, len(self.prompt) + p.max_tokens)
+        if p.forced_eos_token_id is not None and length == most - 1:
+            return p.forced_eos_token_id
+        return p.forced_bos_token_id if length == 1 else None
 
     def decayed_top_p(self):
         p, age = self.p, 0
@@ -120,21 +164,15 @@ class Request:
         return max(min(p.top_p, p.top_p_min), p.top_p * p.top_p_decay**age)
 
     def closing_token(self):
-        """The id that a spent thinking budget forces next, or None."""
+        """The id that a spent thinking budget, or a loop in a think block, forces next. Or None."""
         budget = self.p.thinking_token_budget
-        if budget is None:
+        if (budget is None and not self.ends_thinking_at_loop) or self.thought is None:
             return None
-        start, end = self.options["think_start_ids"], self.options["think_end_ids"]
-        seen, thought = [], None
-        for token in self.history:
-            seen.append(token)
-            if thought is not None:
-                thought.append(token)
-            if thought is not None and ends_with(thought, end):
-                thought = None
-            elif ends_with(seen, start):
-                thought = []
-        if thought is None or len(thought) < budget:
+        thought, end, length = self.thought, self.options["think_end_ids"], len(self.output)
+        looped = self.ends_thinking_at_loop and any(
+            map(self.ends_in_loop, range(max(length - len(thought), 0), length + 1))
+        )
+        if not looped and (budget is None or len(thought) < budget):
             return None
         phrase = self.options.get("think_closing_ids") or end
         return phrase[max(n for n in range(len(phrase)) if ends_with(thought, phrase[:n]))]

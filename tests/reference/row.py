@@ -8,7 +8,7 @@ from reference import filters
 from reference.edits import FP32_MAX, edit, read
 from reference.filters import CUT_TOLERANCE, Band
 from reference.noise import gumbel
-from reference.watermark import marked_context, variates
+from reference.watermark import chosen_key, marked_context, variates
 
 SCORE_TOLERANCE = 1e-4
 
@@ -51,7 +51,7 @@ class Stage:
 
 
 class Row:
-    """`request` must have a seed unless it is greedy. `order` is empty if no token is left."""
+    """`request` must have a seed unless it is greedy. `order` is empty if the row fails."""
 
     def __init__(self, logits, request, grammar=None):
         self.request = request
@@ -60,6 +60,8 @@ class Row:
         self.edited = edit(self.raw, request, grammar)
         x = _competing(self.edited)
         self.order = _descending(self.edited)[: int((x > -np.inf).sum())]
+        if self.num_nans and request.options.get("on_nan") != "mask":
+            self.order = self.order[:0]
         self._sorted = x[self.order]
         self._greedy = request.p.temperature < 1e-5
 
@@ -92,17 +94,20 @@ class Row:
         if self._greedy:
             return [int(self.order[0])]
         ids, x = self.kept(band), self._sorted[band.start : band.end]
-        scores = (x - x[0]) / band.temperature + self._noise(ids)
+        scores = (x - x[0]) / band.temperature + self._noise(ids, (x - x[0]) / band.temperature)
         close = np.flatnonzero(scores >= scores.max() - SCORE_TOLERANCE)
         return [int(ids[i]) for i in sorted(close, key=lambda i: (-scores[i], ids[i]))]
 
-    def _noise(self, ids):
+    def _noise(self, ids, z):
         request = self.request
         if (watermark := request.options.get("watermark")) and request.p.watermark:
             settings = watermark.__getstate__()
             prompt = [token if 0 <= token < len(self.raw) else -1 for token in request.prompt]
-            if context := marked_context(settings, prompt, request.output):
-                return -np.log(-np.log(variates(settings, context, ids)))
+            is_open = 1 / np.exp(z).sum() <= settings.get("max_probability", 1)
+            if is_open and (context := marked_context(settings, prompt, request.output)):
+                context = request.history[-len(context) :]  # with its placeholders as given
+                key = chosen_key(settings, context, request.p.seed, request.position)
+                return -np.log(-np.log(variates(settings | {"key": key}, context, ids)))
         return gumbel(request.p.seed, request.position, ids)
 
     def stage(self, band):

@@ -146,6 +146,26 @@ def _controls(rng, vocab_size, common):
     ]
 
 
+def _contextual_controls(rng, request, common):
+    """The same for the controls that need a certain runner, or another control."""
+    one, options, params = rng.choice, request.options, request.params
+    controls = [
+        (0.08, {"min_length": len(request.prompt) + rng.randint(1, 5)}),
+        (0.08, {"begin_suppress_tokens": rng.sample(common, 2)}),
+        (0.15, {"forced_bos_token_id": one(common)}),
+        (0.08, {"forced_eos_token_id": one(common), "max_tokens": rng.randint(5, 7)}),
+    ]
+    if options["eos_token_ids"] or "stop_token_ids" in params:
+        penalty = rng.randint(0, 3), one([0.5, 1.25, 3])
+        controls.append((0.15, {"exponential_decay_length_penalty": penalty}))
+    if "think_start_ids" in options:
+        replaced = one([{"top_k": 3}, {"top_k": 0, "top_p": 0.9}, {"min_p": 0.05}, {"top_p": 1}])
+        loop = {"min_pattern_size": 1, "max_pattern_size": 3, "min_count": 2, "end_thinking": True}
+        controls.append((0.15, {"thinking_params": replaced | {"temperature": one([0, 0.6, 2])}}))
+        controls.append((0.1, {"repetition_detection": loop}))
+    return controls
+
+
 def repetitive(rng, alphabet, length):
     """Tokens in which earlier stretches keep coming back."""
     tokens = []
@@ -206,19 +226,28 @@ class Scenario:
             self._traits[f"r{index}"] = index, rng.choice(shapes), rng.random() < 0.6, has_grammar
         if "watermark" not in without and rng.random() < 0.3:
             self.mark(rng)
+        self.options["on_nan"] = rng.choice(["mask", "mask", "fail"])
+        for request in self.requests.values():
+            for chance, setting in _contextual_controls(rng, request, self.common):
+                if rng.random() < chance and setting.keys().isdisjoint([*without, *(params or ())]):
+                    request.params |= setting
         self.row = cache(self._row)
 
     def mark(self, rng, scheme=None):
         """Gives the runner a watermark, and takes some requests out of it."""
-        self.options["watermark"] = Watermark(
-            key=rng.getrandbits(64),
-            scheme=scheme or rng.choice(["vllm", "sglang"]),
-            context_width=rng.choice([1, 1, 2, 2, 3, 4, 5]),
-            max_history=rng.choice([None, None, None, 0, 1, 3]),
-            search_prompt=rng.random() < 0.25,
-        )
+        settings = {
+            "key": rng.getrandbits(64),
+            "scheme": scheme or rng.choice(["vllm", "sglang"]),
+            "context_width": rng.choice([1, 1, 2, 2, 3, 4, 5]),
+            "max_history": rng.choice([None, None, None, 0, 1, 3]),
+            "search_prompt": rng.random() < 0.25,
+        }
         for request in self.requests.values():
             request.params["watermark"] = rng.random() < 0.8
+        if rng.random() < 0.4:
+            settings["alpha"] = rng.choice([0.1, 0.5])
+            settings["second_key"] = rng.getrandbits(64) if settings["scheme"] == "sglang" else None
+        self.options["watermark"] = Watermark(**settings, max_probability=rng.choice([1, 1, 0.613]))
         return self
 
     def __repr__(self):

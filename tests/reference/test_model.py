@@ -33,7 +33,7 @@ def result_of(row, band):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_the_model_gives_the_worked_cases(case):
-    options = {"eos_token_ids": case["eos_token_ids"]}
+    options = {"eos_token_ids": case["eos_token_ids"], "on_nan": "mask"}
     requests = {name: Request(**r, options=options) for name, r in case["requests"].items()}
     for step in case["steps"]:
         for name, expected in step["expect"].items():

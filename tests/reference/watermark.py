@@ -1,8 +1,10 @@
 """The watermarks' noise. `settings` holds the keywords of Watermark."""
 
+import hashlib
+
 import numpy as np
 
-from reference.noise import murmur, uniform
+from reference.noise import gumbel, murmur, uniform
 
 WORD = 2**32 - 1
 
@@ -30,6 +32,27 @@ def variates(settings, context, tokens):
     tokens = np.array(tokens, ndmin=1)
     four = philox([tokens // 4, *state[:3]], key ^ int(state[3]) ^ (0x574D544B << 32))
     return (((np.choose(tokens % 4, four) >> 8) + 1) / (2**24 + 1)).astype(np.float32).astype(float)
+
+
+def subkey(key, name):
+    return int.from_bytes(hashlib.sha256(name + key.to_bytes(8, "big")).digest()[:8], "big")
+
+
+def coin(first, second, context):
+    """What chooses between SGLang's two keys."""
+    hashed = murmur([token & WORD for token in context])[0]
+    return int(murmur([first & WORD, first >> 32, second & WORD, second >> 32, hashed])[0])
+
+
+def chosen_key(settings, context, seed, position):
+    key, alpha = settings["key"], settings.get("alpha")
+    if (second := settings.get("second_key")) is not None:
+        return key if coin(key, second, context) < int((alpha or 0.5) * 2**32) else second
+    if alpha is None:
+        return key
+    with np.errstate(divide="ignore"):
+        scores = np.log([1 - alpha, alpha]) + gumbel(seed, position, [0, 1])
+    return subkey(key, [b"key_a", b"key_b"][scores.argmax()])
 
 
 def marked_context(settings, prompt, output):

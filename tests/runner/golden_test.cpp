@@ -72,7 +72,11 @@ void parse(const std::string& json, LogitBias& value) {
 }
 void parse(const std::string& json, RepetitionDetection& value) {
   const std::vector<std::string> words = atoms(json);
-  value = {std::stoll(words.at(1)), std::stoll(words.at(3)), std::stoll(words.at(5))};
+  value = {std::stoll(words.at(1)), std::stoll(words.at(3)), std::stoll(words.at(5)),
+           words.back() == "true"};
+}
+void parse(const std::string& json, LengthPenalty& value) {
+  value = {std::stoll(atoms(json).at(0)), std::stod(atoms(json).at(1))};
 }
 void parse(const std::string& json, FilterOrder& value) {
   if (!json.starts_with('[')) {
@@ -83,6 +87,13 @@ void parse(const std::string& json, FilterOrder& value) {
 }
 void parse(const std::string& /*json*/, std::vector<LogitsProcessor>& /*value*/) {
   FAIL() << "a file cannot hold a function";
+}
+void parse(const std::string& json, ThinkingParams& value) {
+  const std::vector<std::string> words = atoms(json);
+  for_each_thinking_field([&](const char* name, auto member) {
+    const auto found = std::ranges::find(words, name);
+    if (found != words.end()) parse(found[1], (value.*member).emplace());
+  });
 }
 template <class T>
 void parse(const std::string& json, std::optional<T>& value) {
@@ -131,8 +142,8 @@ class Case {
   }
 
   std::string result() {
-    RunnerConfig config{.vocab_size = size_, .seed = 99};
-    if (params_.thinking_token_budget) {
+    RunnerConfig config{.vocab_size = size_, .seed = 99, .on_nan = OnNan::mask};
+    if (size_ > 8) {
       config.think_start_ids = {1};
       config.think_end_ids = {7, 8};
     }
@@ -140,6 +151,9 @@ class Case {
       config.watermark = {std::stoull(inputs_.at("key")),
                           parse_watermark_scheme(atoms(inputs_.at("scheme")).at(0)),
                           std::stoi(inputs_.at("context_width"))};
+      if (inputs_.contains("alpha")) parse(inputs_.at("alpha"), config.watermark->alpha);
+      if (inputs_.contains("second_key"))
+        config.watermark->second_key = std::stoull(inputs_.at("second_key"));
     }
     parse(inputs_.at("eos"), config.eos_token_ids);
     Runner runner(config);

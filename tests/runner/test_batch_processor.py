@@ -7,7 +7,7 @@ from reference.drafting import ProcessingEngine
 from reference.engine import Engine
 from reference.scenarios import Scenario, pack_bits
 from reference.shortcuts import as_logits, start
-from samedraw import SamplingParams
+from samedraw import Runner, SamplingParams
 
 FALLING = as_logits([4, 3, 2, 1])
 
@@ -21,7 +21,8 @@ def test_a_processor_that_changes_nothing_changes_no_bit(seed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_it_gets_every_row_after_the_edits_and_before_the_filters(dtype):
-    runner = start(4, temperature=0.5, top_k=1, logit_bias={3: 0.25}, frequency_penalty=1)
+    params = {"temperature": 0.5, "top_k": 1, "logit_bias": {3: 0.25}, "frequency_penalty": 1}
+    runner = start(4, options={"on_nan": "mask"}, **params)
     runner.add_request("own", [0], SamplingParams(logits_processors=[lambda _p, _o, row: -row]))
     runner.add_request("ended", [0], SamplingParams(max_tokens=1), [1])
     logits = torch.tensor([[4, 3, math.nan, 1, 99]] * 7, dtype=dtype)
@@ -96,3 +97,63 @@ def test_a_bad_processor_fails_the_call_and_changes_no_request():
                 ["a"], FALLING.expand(2, -1), draft_token_ids={"a": [0]}, batch_processor=processor
             )
     assert runner.step(["a"], FALLING).tolists().sampled_token_ids == [[0]]
+
+
+SPOILERS = {
+    "set_": lambda tensor: tensor.set_(torch.zeros(1, dtype=tensor.dtype)),
+    "data": lambda tensor: setattr(tensor, "data", torch.zeros_like(tensor)),
+    "zero_": torch.Tensor.zero_,
+    "grow": lambda tensor: tensor.resize_(2 * tensor.numel()),
+    "free": lambda tensor: tensor.untyped_storage().resize_(0),
+}
+
+
+def large_step(runner, before_draw, with_batch_processor):
+    """Its logits are large enough that freeing them unmaps their pages."""
+    logits = torch.zeros(2, 2**22 + 2**20)[:, :1000]
+    logits[0, 7] = logits[1, 9] = 5
+    tensors = [logits, torch.full((2, 32), -1, dtype=torch.int32), torch.tensor([[7]]).int()]
+
+    def spoil(*arguments):
+        for tensor in tensors:
+            before_draw(tensor)
+        return arguments[-1]
+
+    own = None if with_batch_processor else [spoil]
+    runner.add_request("a", [0], SamplingParams(temperature=0, logprobs=0, logits_processors=own))
+    keywords = {"draft_token_ids": tensors[2], "num_drafts": [1]}
+    keywords["batch_processor"] = spoil if with_batch_processor else None
+    del logits
+    return runner.step(["a"], *tensors[:2], **keywords).tolists()
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+def test_it_may_do_anything_to_the_steps_own_tensors(name):
+    expected = large_step(Runner(1000), lambda _: None, True)
+    assert expected.sampled_token_ids == [[7, 9]]
+    assert large_step(Runner(1000), SPOILERS[name], True) == expected
+
+
+@pytest.mark.parametrize("name", ["set_", "data"])
+def test_a_requests_own_processor_may_replace_their_storage(name):
+    assert large_step(Runner(1000), SPOILERS[name], False).sampled_token_ids == [[7, 9]]
+
+
+def test_a_requests_own_processor_that_frees_them_fails_the_call():
+    runner = Runner(1000)
+    with pytest.raises(RuntimeError, match="freed or resized the memory"):
+        large_step(runner, SPOILERS["free"], False)
+    assert runner.output_token_ids("a") == []
+
+
+@pytest.mark.parametrize(
+    "view",
+    [torch.t, lambda rows: rows[1:2].expand(4, 4), lambda rows: rows.as_strided((4, 4), (1, 1), 2)],
+    ids=["transposed", "expanded", "overlapping"],
+)
+def test_it_may_return_any_view_of_its_rows(view):
+    runner, logits = Runner(4), torch.randperm(16).reshape(4, 4).float()
+    for req_id in "abcd":
+        runner.add_request(req_id, [0], SamplingParams(temperature=0))
+    out = runner.step([*"abcd"], logits, batch_processor=view)
+    assert out.sampled_token_ids[:, 0].tolist() == view(logits).argmax(1).tolist()

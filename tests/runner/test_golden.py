@@ -55,12 +55,12 @@ class Case:
             self.params["logit_bias"] = dict(bias)
         self.inputs = {"dtype": "float32", "unit": 0.125} | inputs
         self.size = inputs["vocab_size"]
-        self.options = {"seed": 99, "eos_token_ids": inputs.get("eos", [])}
-        if "thinking_token_budget" in self.params:
+        self.options = {"seed": 99, "eos_token_ids": inputs.get("eos", []), "on_nan": "mask"}
+        if self.size > 8:
             self.options |= {"think_start_ids": [1], "think_end_ids": [7, 8]}
         if scheme := inputs.get("scheme"):
-            key, width = inputs["key"], inputs["context_width"]
-            self.options["watermark"] = Watermark(key=key, scheme=scheme, context_width=width)
+            names = inputs.keys() & {"key", "context_width", "second_key", "alpha"}
+            self.options["watermark"] = Watermark(scheme=scheme, **{n: inputs[n] for n in names})
 
     def hashes(self, position, count):
         return mix(np.arange(count, dtype=np.uint64) + np.uint64(position << 32))

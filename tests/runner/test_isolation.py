@@ -220,6 +220,7 @@ def test_controls_that_reach_every_token_of_the_history_match_float64(fields):
     check_one(
         row,
         [int(i) for i in prompt],
+        options={"on_nan": "mask"},
         logprobs=-1,
         logprobs_mode="processed_logits",
         seed=1,

@@ -19,7 +19,8 @@ ROW = [1, 4, 2, 3]
 
 def step_of(*requests, rows=None, **keywords):
     """One greedy step that reports raw logits. None is an idle row."""
-    runner, req_ids = Runner(4), [None if r is None else str(i) for i, r in enumerate(requests)]
+    runner = Runner(4, on_nan="mask")
+    req_ids = [None if r is None else str(i) for i, r in enumerate(requests)]
     for req_id, params in zip(req_ids, requests, strict=True):
         if params is not None:
             params = SamplingParams(**{"temperature": 0, "logprobs_mode": "raw_logits"} | params)

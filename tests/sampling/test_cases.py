@@ -28,7 +28,7 @@ def assert_step(lists, expectations):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_worked_case_holds_on_every_instruction_set(case, each_isa):
     for _ in each_isa():
-        runner = Runner(case["vocab_size"], eos_token_ids=case["eos_token_ids"])
+        runner = Runner(case["vocab_size"], eos_token_ids=case["eos_token_ids"], on_nan="mask")
         for name, request in case["requests"].items():
             params = SamplingParams(**request["params"])
             runner.add_request(name, request["prompt"], params, request["output"])

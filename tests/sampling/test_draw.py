@@ -151,4 +151,4 @@ def test_runners_without_a_seed_differ_and_can_be_replayed():
     first, second, row = start(5000), start(5000), np.zeros(5000)
     tokens = decode(first, row, 8)
     assert tokens != decode(second, row, 8)
-    assert tokens == decode(start(5000, options={"seed": first.seed}), row, 8)
+    assert tokens == decode(start(5000, seed=first.seed_of("a")), row, 8)

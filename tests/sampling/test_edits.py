@@ -65,7 +65,8 @@ def test_min_tokens_masks_eos_even_when_it_is_ignored():
 
 
 def test_min_tokens_gives_way_when_only_stop_ids_are_finite():
-    assert kept([-INF, 1, np.nan, 2], min_tokens=3, stop_token_ids=[1, 3]) == [3, 1]
+    row = [-INF, 1, np.nan, 2]
+    assert kept(row, options={"on_nan": "mask"}, min_tokens=3, stop_token_ids=[1, 3]) == [3, 1]
 
 
 def test_a_bitmask_is_read_lowest_bit_first_and_may_be_too_wide():

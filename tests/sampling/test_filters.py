@@ -51,7 +51,8 @@ def test_filters_keep_the_band_that_their_rules_give(params, expected):
 
 def test_top_n_sigma_measures_the_finite_logits_only():
     assert kept([4, 3, 2, 1, 0], top_n_sigma=1) == [0, 1]
-    assert kept([4, 3, 2, 1, 0, -np.inf, np.nan], top_n_sigma=1, temperature=5) == [0, 1]
+    row = [4, 3, 2, 1, 0, -np.inf, np.nan]
+    assert kept(row, options={"on_nan": "mask"}, top_n_sigma=1, temperature=5) == [0, 1]
 
 
 def test_top_n_sigma_is_not_upset_by_a_large_offset():

@@ -1,7 +1,7 @@
 """The fields of `SamplingParams` for type checkers. Written by ci/write_parameters.py."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import SupportsFloat, SupportsIndex, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat, SupportsIndex, TypedDict
 
 from torch import Tensor
 
@@ -64,6 +64,12 @@ class Keywords(TypedDict, total=False):
     keep_ties: bool | None
     top_h: SupportsFloat | None
     watermark: bool | None
+    thinking_params: Mapping[str, Any] | None
+    min_length: SupportsIndex | None
+    begin_suppress_tokens: Iterable[SupportsIndex] | None
+    forced_bos_token_id: SupportsIndex | None
+    forced_eos_token_id: SupportsIndex | None
+    exponential_decay_length_penalty: Sequence[float] | None
 
 
 class Attributes:
@@ -80,8 +86,8 @@ class Attributes:
     min_p: float
     """Keeps the tokens that are at least this fraction as likely as the top one."""
     seed: int | None
-    """Fixes the draws. Without it, or with -1, they follow from the runner's seed and the request's
-    id."""
+    """Fixes the draws. Without it, or with -1, they are new each time, unless the runner has a
+    seed."""
     repetition_penalty: float
     """Divides the positive logits, and multiplies the others, of tokens in the prompt or output."""
     frequency_penalty: float
@@ -120,7 +126,8 @@ class Attributes:
     trace_decode_token_ids: list[int] | None
     """Tokens that the output starts with, in place of draws, with their true logprobs."""
     repetition_detection: dict[str, int] | None
-    """Ends the request when the output ends in min_count copies of a pattern of such a size."""
+    """Ends the request when the output ends in min_count copies of a pattern of such a size. With
+    end_thinking, such a loop in a think block only closes the block."""
     return_sampling_mask: bool
     """Reports the set of tokens that each token was drawn from."""
     max_kept_tokens: int
@@ -179,3 +186,15 @@ class Attributes:
     """Keeps the likeliest tokens while their part of the first 100's entropy is at most this."""
     watermark: bool
     """Applies the runner's watermark, if it has one."""
+    thinking_params: dict[str, Any] | None
+    """A temperature and filters that replace the request's own while a think block is open."""
+    min_length: int
+    """Masks EOS and stop ids until the prompt and output together are this long."""
+    begin_suppress_tokens: list[int] | None
+    """Tokens that the output cannot start with."""
+    forced_bos_token_id: int | None
+    """Is forced as the history's second token, after a decoder's start token."""
+    forced_eos_token_id: int | None
+    """Is forced as the last token that max_tokens, or else max_model_len, allows."""
+    exponential_decay_length_penalty: tuple[int, float] | None
+    """(start, factor): after start output tokens, EOS and stop ids grow likelier by that factor."""

@@ -26,9 +26,10 @@ class SamplingParams(Attributes):
     instance never changes: `replace` makes a new one.
     """
 
-    __slots__ = ("_completion_index", "_given", "_native")
-    _completion_index: int | None  # What `for_completion` added to the seed.
-    _given: dict[str, Any]
+    __slots__ = ("_given", "_native", "fields_set")
+    fields_set: frozenset[str]
+    """The fields that were given a value, even their default one."""
+    _given: dict[str, Any]  # Those that differ from their defaults.
     _native: _C.Params
 
     def __init__(self, **keywords: Unpack[Keywords]) -> None:
@@ -50,7 +51,7 @@ class SamplingParams(Attributes):
         given = {name: value for name, value in values.items() if value != FIELDS[name].default}
         object.__setattr__(self, "_native", native)
         object.__setattr__(self, "_given", given)
-        object.__setattr__(self, "_completion_index", None)
+        object.__setattr__(self, "fields_set", frozenset(fields))
 
     @classmethod
     def from_dict(
@@ -70,17 +71,22 @@ class SamplingParams(Attributes):
 
     def replace(self, **fields: Unpack[Keywords]) -> SamplingParams:
         """Return a copy with some fields changed."""
-        merged: dict[str, Any] = {**self._given, **fields}
+        merged: dict[str, Any] = {**self._set_values(), **fields}
         params = type(self)(**merged)
-        if "seed" not in fields:
-            object.__setattr__(params, "_completion_index", self._completion_index)
+        params._native.completion_index = self._native.completion_index
         return params
 
     def for_completion(self, index: int) -> SamplingParams:
-        """Return the parameters of completion `index` of several, whose seed is `seed + index`."""
+        """Return the parameters of completion `index` of one prompt.
+
+        Completion 0 keeps the seed, if there is one, and the others get `derive_seed(seed, index)`.
+        """
         params = self.replace(seed=self._native.seed_for_completion(index))
-        object.__setattr__(params, "_completion_index", int(index))
+        params._native.completion_index = int(index)
         return params
+
+    def _set_values(self) -> dict[str, Any]:
+        return {name: FIELDS[name].default for name in sorted(self.fields_set)} | self._given
 
     if not TYPE_CHECKING:  # A type checker reads Attributes, and so catches a misspelt field.
 
@@ -91,7 +97,8 @@ class SamplingParams(Attributes):
             if name not in FIELDS:
                 raise AttributeError(f"SamplingParams has no field {name!r}")
             value = self._given.get(name, FIELDS[name].default)
-            return copy.deepcopy(value) if FIELDS[name].kind == "token_lists" else copy.copy(value)
+            is_nested = FIELDS[name].kind in ("token_lists", "thinking_params")
+            return copy.deepcopy(value) if is_nested else copy.copy(value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"SamplingParams cannot be changed; use replace({name}=...)")
@@ -109,15 +116,17 @@ class SamplingParams(Attributes):
         return f"SamplingParams({fields})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"fields": self._given}
+        return {"fields": self._set_values(), "completion_index": self._native.completion_index}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SamplingParams.__init__(self, **state["fields"])
+        self._native.completion_index = state.get("completion_index", 0)
 
 
 def is_greedy(params: SamplingParams) -> bool:
-    """Whether the request takes the likeliest token, and draws nothing."""
-    return params.temperature < 1e-5
+    """Whether the request takes the likeliest token, and draws nothing, in every row."""
+    while_thinking = (params.thinking_params or {}).get("temperature", 0)
+    return bool(max(params.temperature, while_thinking) < 1e-5)
 
 
 def native_params(params: object) -> _C.Params:

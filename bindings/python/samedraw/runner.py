@@ -3,13 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from samedraw import _C
-from samedraw._seed_watch import SeedWatch
 from samedraw.errors import DeviceUnavailableError
 from samedraw.output import Output
 from samedraw.params import SamplingParams, native_params
@@ -55,15 +54,18 @@ class Runner:
         max_num_reqs: How many requests the runner can hold at once.
         device: "cpu", "cuda" or "cuda:N". Tensors that are passed in must be there.
         eos_token_ids: Tokens that end a request, unless it has `ignore_eos`.
-        seed: Seeds the requests that have no seed. By default it comes from the operating system.
+        seed: With it, a request that has no seed gets one from this and its id. Without it, such a
+            request gets a new seed each time that it is added.
         stop: False leaves stopping to the engine: only an error ends a request.
         max_model_len: The most tokens in a request's prompt and output.
-        think_start_ids: The marker that starts a model's thinking, for `thinking_token_budget`.
+        think_start_ids: The marker that starts a model's thinking, for the thinking controls.
         think_end_ids: The marker that ends it.
         think_closing_ids: A longer phrase to force, which ends with that marker.
         memory_limit: The bytes that one request may hold, for its parameters, its history, its
             prompt's scores and one row of results. By default 1 GiB.
         watermark: Marks every request that is not greedy, unless it has `watermark=False`.
+        on_nan: What a NaN among a row's logits does. "fail" ends that request with an error, and
+            "mask" samples from the other tokens.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class Runner:
         think_closing_ids: TokenIds | None = (),
         memory_limit: int | None = None,
         watermark: Watermark | None = None,
+        on_nan: Literal["fail", "mask"] = "fail",
     ) -> None:
         options = runner_options(
             vocab_size,
@@ -95,9 +98,9 @@ class Runner:
             think_closing_ids=think_closing_ids,
             memory_limit=memory_limit,
             watermark=watermark,
+            on_nan=on_nan,
         )
         self._native = self._make_native(options)
-        self._seed_watch = SeedWatch()
         self.vocab_size: int = int(vocab_size)
         """The number of tokens in the vocabulary."""
         self.max_num_reqs: int = int(max_num_reqs)
@@ -109,9 +112,13 @@ class Runner:
         return _C.Runner(options)
 
     @property
-    def seed(self) -> int:
-        """The seed for requests that have none. It is combined with the request's id."""
+    def seed(self) -> int | None:
+        """The seed that the runner was given, if any."""
         return self._native.seed()
+
+    def seed_of(self, req_id: str) -> int:
+        """Return the seed of a request's noise, in [0, 2**64). As its `seed`, it repeats it."""
+        return self._native.seed_of(req_id)
 
     def __len__(self) -> int:
         return self._native.size()
@@ -135,19 +142,12 @@ class Runner:
         params: SamplingParams,
         output_token_ids: TokenIds | None = (),
     ) -> None:
-        """Add a request. Adding one again with its output resumes it exactly, on any runner.
-
-        It warns, once, of a request that will repeat another's completion because of its seed.
-        """
-        prompt_hash = self._native.add_request(
-            req_id, prompt_token_ids, native_params(params), output_token_ids
-        )
-        self._seed_watch.add(req_id, prompt_hash, params)
+        """Add a request. Adding one again with its output and seed resumes it, on any runner."""
+        self._native.add_request(req_id, prompt_token_ids, native_params(params), output_token_ids)
 
     def remove_request(self, req_id: str) -> None:
         """Free a request's slot and memory."""
         self._native.remove_request(req_id)
-        self._seed_watch.remove(req_id)
 
     def fail_request(self, req_id: str, message: str) -> None:
         """End a request with "error" at its next step, with `message` in `Lists.errors`.
@@ -197,7 +197,6 @@ class Runner:
             _unwrap(out),
             batch_processor,
         )
-        self._seed_watch.step(req_ids)
         return Output(native) if out is None else out
 
     def prepare(
@@ -217,7 +216,6 @@ class Runner:
         native = self._native.prepare(
             req_ids, draft_token_ids, num_drafts, logprobs_width, _unwrap(out)
         )
-        self._seed_watch.step(req_ids)
         return Batch(native, draft_token_ids if isinstance(draft_token_ids, Tensor) else None)
 
     def run(

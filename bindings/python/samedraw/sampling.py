@@ -1,20 +1,14 @@
 """One step of sampling, without a runner."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from operator import length_hint
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from samedraw import _C
-from samedraw._seed_watch import SeedWatch
 from samedraw.output import Output
 from samedraw.params import SamplingParams, native_params
 from samedraw.runner import TokenIds, runner_options
-
-_INDEXABLE = (Sequence, Tensor, np.ndarray)
 
 
 def sample(
@@ -32,8 +26,8 @@ def sample(
 ) -> Output:
     """Sample a token for each row of `logits`, as new requests named "0", "1" and so on.
 
-    A seeded row needs its position or its history. An unseeded one takes fresh entropy. A row
-    with a watermark needs its history.
+    A row with a seed, its own or the call's, needs its position or its history. An unseeded one
+    gets new noise. A position is not enough for a watermark or a control that reads the history.
 
     Args:
         logits: fp32, bf16 or fp16 `[rows, columns]`.
@@ -63,9 +57,6 @@ def sample(
         logprobs_width,
         failed_rows,
     )
-    watch = SeedWatch("row {}")
-    for row in _first_draws(each, prompt_token_ids, output_token_ids, positions):
-        watch.add(*row)
     return Output(native)
 
 
@@ -77,24 +68,3 @@ def plain_logits(logits: Tensor) -> Tensor:
     if logits.dim() != 2:
         raise ValueError(f"logits must have 2 dimensions, got shape {list(logits.shape)}")
     return logits
-
-
-def _first_draws(
-    each: Sequence[SamplingParams], prompts: Any, outputs: Any, positions: Any
-) -> Iterator[tuple[int, Hashable, SamplingParams]]:
-    """The rows with no output yet whose seed may be another's. Iterators were used up."""
-    seeds = Counter(one._given.get("seed") for one in each)
-    given = [prompts, *(part for part in (outputs, positions) if part is not None)]
-    if seeds.keys() <= {None} or not all(isinstance(part, _INDEXABLE) for part in given):
-        return
-    for row in range(len(prompts)):
-        params = each[row % len(each)]
-        seed = params._given.get("seed")
-        is_shared = len(each) < len(prompts) or seeds[seed] > 1
-        if seed is None or not (is_shared or params._completion_index is not None):
-            continue
-        if outputs is not None and len(outputs) and length_hint(outputs[row]):
-            continue
-        if (prompt := _C.new_prompt_hash(prompts[row], ())) is not None:
-            position = int(positions[row]) if positions is not None and len(positions) else None
-            yield row, (prompt, position), params

@@ -1,5 +1,6 @@
 """Gumbel-max watermarks, in vLLM's scheme and SGLang's."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ class Detection(NamedTuple):
     """What `Watermark.detect` finds in a text."""
 
     score: float
-    """The sum of -ln(1 - u) over the tokens that were scored."""
+    """The sum of -ln(1 - u) over the tokens that were scored, weighted over vLLM's two keys."""
     num_contexts: int
     """How many were scored: one for each distinct context."""
     p_value: float
@@ -22,7 +23,7 @@ class Detection(NamedTuple):
 class Watermark:
     """A secret key, and how it takes the seed's place in the draw. Pass it to `Runner`.
 
-    Its repr and its errors never show the key. A pickle holds it, so that other processes can mark.
+    Its repr and its errors never show a key. A pickle holds it, so that other processes can mark.
 
     Args:
         key: An integer in [0, 2^64). For one of SGLang's hexadecimal keys, pass `int(text, 16)`.
@@ -31,6 +32,11 @@ class Watermark:
         max_history: A context that came up within this many positions gets the ordinary draw. 0
             marks every one, and -1 is no limit. By default 8,192 for "vllm", and -1 for "sglang".
         search_prompt: Whether the prompt's contexts count as having come up.
+        second_key: Turns on SGLang's scheme of two keys.
+        alpha: For "vllm", turns on its scheme of two keys, which both come from `key`, and is the
+            chance of the second: 0.1 in vLLM. For "sglang" it is the chance of the first, 0.5 by
+            default.
+        max_probability: A row whose likeliest kept token is likelier gets the ordinary draw.
     """
 
     __slots__ = ("_native", "_settings")
@@ -43,13 +49,26 @@ class Watermark:
         context_width: int = 4,
         max_history: int | None = None,
         search_prompt: bool = False,
+        second_key: int | None = None,
+        alpha: float | None = None,
+        max_probability: float = 1.0,
     ) -> None:
-        self._native = _C.Watermark(key, scheme, context_width, max_history, search_prompt)
-        self._settings: dict[str, Any] = {"scheme": scheme, "context_width": context_width}
-        if max_history is not None:
-            self._settings["max_history"] = max_history
-        if search_prompt:
-            self._settings["search_prompt"] = True
+        always = {"scheme": scheme, "context_width": context_width}
+        rarer = {
+            "max_history": max_history,
+            "search_prompt": search_prompt,
+            "alpha": alpha,
+            "max_probability": max_probability,
+        }
+        self._native = _C.Watermark({"key": key, "second_key": second_key} | always | rarer)
+        self._settings: dict[str, Any] = always | {
+            name: value for name, value in rarer.items() if value != _DEFAULTS[name]
+        }
+
+    @property
+    def completions_differ(self) -> bool:
+        """Whether the seed has a part in marked draws, so that `n` may be above 1."""
+        return self._native.completions_differ()
 
     def detect(
         self, token_ids: Iterable[int] | Tensor, prompt_token_ids: Iterable[int] | Tensor = ()
@@ -62,14 +81,22 @@ class Watermark:
         return Detection(*self._native.detect(token_ids, prompt_token_ids))
 
     def __repr__(self) -> str:
-        settings = "".join(f", {name}={value!r}" for name, value in self._settings.items())
-        return f"Watermark(key=<hidden>{settings})"
+        keys = [f"{name}=<hidden>" for name in self._keys()]
+        settings = [f"{name}={value!r}" for name, value in self._settings.items()]
+        return f"Watermark({', '.join(keys + settings)})"
+
+    def _keys(self) -> dict[str, int]:
+        second = self._native.second_key
+        return {"key": self._native.key} | ({} if second is None else {"second_key": second})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"key": self._native.key, **self._settings}
+        return self._keys() | self._settings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Watermark.__init__(self, **state)
+
+
+_DEFAULTS = {name: one.default for name, one in inspect.signature(Watermark).parameters.items()}
 
 
 def native_watermark(watermark: object) -> _C.Watermark | None:

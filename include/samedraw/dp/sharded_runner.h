@@ -79,6 +79,7 @@ class ShardedRunner {
   void set_stream(void* stream);
 
   [[nodiscard]] int owner(std::string_view req_id) const;
+  [[nodiscard]] std::uint64_t seed_of(std::string_view req_id) const;
   [[nodiscard]] Layout layout() const;
   [[nodiscard]] bool lockstep() const;
   [[nodiscard]] const RunnerConfig& config() const;

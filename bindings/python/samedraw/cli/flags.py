@@ -98,6 +98,8 @@ _FORMS: dict[str, tuple[str, str, Callable[[str], Any]]] = {
         "max_pattern_size=8,min_count=3",
         lambda v: {name: int(number) for name, number in _pairs(v)},
     ),
+    "thinking_params": ("JSON", '{"top_k": 3}', json.loads),
+    "length_penalty": ("START,FACTOR", "20,1.1", lambda v: [*map(json.loads, _items(v))]),
     "samplers": ("CHAIN", "'top_k;temperature'", str),
     "sequence_bias": ("JSON", "[[[11], 2.5]]", json.loads),
     "callables": (

@@ -1,6 +1,5 @@
 """For an engine in which one rank holds every rank's logits, and so samples for all of them."""
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from samedraw import _C
-from samedraw._seed_watch import SeedWatch
 from samedraw.dp.group import AnyGroup, as_group
 from samedraw.dp.outputs import RankLists
 from samedraw.params import SamplingParams, native_params
@@ -98,11 +96,6 @@ def gather_requests(
         merged = group.native(torch.device("cpu")).gather_requests(
             native, req_ids, draft_token_ids, arrivals, removed, stride, dst, bitmask, fail
         )
-    watch = SeedWatch()
-    for req_id, prompt, params, output in requests:
-        if isinstance(params, SamplingParams) and params.seed is not None:
-            with contextlib.suppress(TypeError, ValueError):  # Bad ids have failed their request.
-                watch.add(req_id, _C.new_prompt_hash(prompt, output), params)
     if merged is None or runner is None:
         return None
     rows, drafts, per_rank, errors, bitmask = merged

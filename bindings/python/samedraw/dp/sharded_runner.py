@@ -54,8 +54,8 @@ class ShardedRunner(Runner):
 
     Every rank makes the same calls with the same request ids, and gets the whole result in the
     order given. If a call is bad on any rank, or the ranks disagree, all of them raise before any
-    request changes. Rank 0's seed is everyone's. `len`, `in`, `owner` and the sizes of memory,
-    which are this rank's, involve no other rank.
+    request changes. Rank 0's seed is everyone's. `len`, `in`, `owner`, `seed_of` and the sizes of
+    memory, which are this rank's, involve no other rank.
 
     Args:
         group: By default torch's default group.

@@ -30,6 +30,8 @@ _MAX_WRAPPER_DEPTH = 16
 _KINDS = {name: FIELDS[names.RENAMED.get(name, name)].kind for name in (*FIELDS, *names.RENAMED)}
 _KINDS |= names.TRANSLATED
 _OTHER_COLLECTIONS = (
+    "thinking_params",
+    "length_penalty",
     "logit_bias",
     "sequence_bias",
     "filter_order",

@@ -86,8 +86,7 @@ IRRELEVANT = {
 }
 
 MISSING_CONTROLS = """
-    adaptive_target begin_suppress_tokens encoder_no_repeat_ngram_size encoder_repetition_penalty
-    exponential_decay_length_penalty forced_bos_token_id forced_decoder_ids forced_eos_token_id
+    adaptive_target encoder_no_repeat_ngram_size encoder_repetition_penalty forced_decoder_ids
     min_keep mirostat mirostat_mode smoothing_factor tfs tfs_z top_a watermarking_config
 """
 
@@ -107,7 +106,6 @@ _REFUSED = {
         "use_beam_search num_beams penalty_alpha dola_layers guidance_scale force_words_ids "
         "constraints token_healing max_time t_max_predict_ms"
     ),
-    "it counts the prompt too; min_tokens counts the output": "min_length",
     "samedraw does not have this control": MISSING_CONTROLS,
 }
 REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
@@ -118,7 +116,6 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "tfs", "tfs_z"), (1,)),
     **dict.fromkeys(("tool_choice", "function_call", "reasoning_format"), ("none", "auto")),
     "response_format": ({}, {"type": "text"}),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ([],)),
     "min_keep": (0, 1),
     "t_max_predict_ms": (0, -1),
     "adaptive_target": (-1,),
