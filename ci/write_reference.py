@@ -57,13 +57,10 @@ def python_page() -> str:
         parts += [f"## `{path}`", *description(module)]
         for name in map(str, module.exports):
             if f"{path}.{name}" not in MODULES:
-                member = module[name]
-                if member.is_module:  # The function `explain` is in a module of the same name.
-                    member = member[name]
-                parts += [f"### `{name}`", *python_object(member)]
+                parts += [f"### `{name}`", *python_object(module[name])]
     aliases = "".join(f"{package[path].name} = {package[path].value}\n" for path in ALIASES)
     parts += ["## Other types in these signatures", f"```py\n{aliases}```"]
-    parts += ["### `Stage`", *python_object(package["explain.Stage"])]
+    parts += ["### `Stage`", *python_object(package["explanation.Stage"])]
     return "\n\n".join(parts) + "\n"
 
 

@@ -7,7 +7,7 @@ from dp.processes import on_ranks
 from samedraw import Runner, SamplingParams, dp, sample
 from samedraw.errors import ParameterError, ParameterTypeError
 from samedraw.fields import FIELDS
-from samedraw.request_body import OTHER_NAMES
+from samedraw.request_body.names import OTHER_NAMES
 
 ROW = torch.zeros(1, 8)
 ODD_TEXTS = {"a\ud800z": r"a\\ud800z", "a\0z": r"a\\x00z"}

@@ -1,5 +1,6 @@
 """The work that a request body can cause, counted in comparisons and calls."""
 
+import copy
 import difflib
 import sys
 import tracemalloc
@@ -11,6 +12,8 @@ from samedraw import SamplingParams
 from samedraw.errors import LimitError, ParameterError
 
 pytest.importorskip("transformers")
+
+from tokenizers import normalizers
 
 import small_tokenizers
 from samedraw.text import Codec, Detokenizer
@@ -64,7 +67,7 @@ def test_huge_ids_with_one_hash_are_refused_before_they_collide(body, counted, c
 
 def test_a_config_cannot_have_any_number_of_names_checked_for_misspellings(monkeypatch):
     def config(size):
-        return {"bos_token_id": 0} | {f"own_{i}": 1 for i in range(size)}
+        return {"_from_model_config": True} | {f"own_{i}": 1 for i in range(size)}
 
     assert from_dict(config(256)) == SamplingParams()
     monkeypatch.delattr(difflib, "get_close_matches")
@@ -91,11 +94,16 @@ def test_too_much_text_is_refused_before_any_is_tokenized(name, codec):
         from_dict(body([f"w{i}" for i in range(10_001)]), tokenizer=codec)
     with pytest.raises(LimitError, match=f"{name} has 200001 characters, but the limit is 200000"):
         from_dict(body(["a" * 100_000, "b" * 100_001]), tokenizer=codec)
+    with pytest.raises(LimitError, match=f"{name} has 3600000 characters"):  # Once normalised.
+        from_dict(body(["\ufdfa" * 200_000]), tokenizer=codec)
     biases = from_dict({"logit_bias": {str(i): 1 for i in range(50_000)}}, tokenizer=codec)
     assert len(biases.logit_bias) == 50_000
 
 
-def test_a_bad_word_is_tokenized_once_with_a_space_and_once_without(codec):
+@pytest.mark.parametrize("normalizer", [None, normalizers.Lowercase()])
+def test_a_bad_word_is_tokenized_once_with_a_space_and_once_without(normalizer):
+    codec = Codec(copy.deepcopy(small_tokenizers.byte_level()))
+    codec.backend.normalizer = normalizer
     from_dict({"bad_words": ["first"]}, tokenizer=codec)
     texts, encode = [], codec.tokenizer.encode
     codec.tokenizer = SimpleNamespace(

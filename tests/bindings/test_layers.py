@@ -1,4 +1,4 @@
-"""The package's imports go one way. Those inside functions count, and those for types do not."""
+"""The package's imports go one way. Those inside functions count, and so do those for types."""
 
 import ast
 import graphlib
@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "fields": set(),
     "errors": set(),
     "_brief": set(),
-    "text": {"errors", "_brief"},
-    "request_body": {"fields", "errors", "_brief", "text"},
+    "_codec": {"_brief"},
+    "request_body": {"fields", "errors", "_brief", "_codec"},
     "core": {"fields", "errors", "_brief", "request_body"},
+    "text": {"core", "errors", "_brief", "_codec"},
     "scoring": {"core", "_brief"},
     "dp": {"core", "errors", "scoring"},
     "bench": {"core", "scoring"},
@@ -47,7 +48,7 @@ def imports(module):
             for alias in node.names:
                 inner = f"{node.module}.{alias.name}"
                 yield inner if inner in FILES else node.module
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        else:
             for child in ast.iter_child_nodes(node):
                 yield from visit(child)
 
@@ -68,5 +69,5 @@ def test_a_folder_imports_only_the_layers_below_it(name):
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module: imports(module) for module in MODULES}
-    assert "samedraw.request_body" in graph["samedraw.params"]
+    assert "samedraw.request_body.translate" in graph["samedraw.params"]
     graphlib.TopologicalSorter(graph).prepare()  # A CycleError names the circle.

@@ -23,14 +23,13 @@ assert not {"torch", "numpy", "transformers", "rich"} & sys.modules.keys()
 def test_every_released_name_is_there_whatever_is_imported_first():
     run("""
 from samedraw import _C
-from samedraw.explain import Stage
+from samedraw.explanation import Stage
 import samedraw
 assert samedraw.explain.__name__ == "explain" and callable(samedraw.explain)
-assert samedraw.request_body.to_fields({"temp": 0}) == {"temperature": 0}
+assert type(samedraw) is type(_C) and callable(samedraw.text.Codec)
 assert samedraw.params.FIELDS["top_k"] == samedraw.params.Field(*_C.fields[1])
 assert set(samedraw.__all__) <= set(dir(samedraw)) and not hasattr(samedraw, "sampel")
 from samedraw import *
 assert callable(dp.gather) and callable(transformers.generate) and __version__ == _C.version
-from samedraw.request_body import MISSING_CONTROLS, OTHER_NAMES
 from samedraw.transformers import sampling_device
 """)

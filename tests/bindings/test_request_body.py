@@ -72,6 +72,30 @@ def test_a_llama_server_body_is_read_as_sent():
     )
 
 
+def test_an_sglang_body_is_read_as_sent():
+    body = {
+        "text": "Hi",
+        "rid": "a",
+        "sampling_params": {
+            "max_new_tokens": 8,
+            "top_k": -1,
+            "sampling_seed": 3,
+            "no_stop_trim": True,
+            "regex": None,
+            "custom_params": {"typical_p": 0.5},
+        },
+        "return_logprob": True,
+        "logprob_start_len": -1,
+        "top_logprobs_num": 2,
+        "token_ids_logprob": [5],
+    }
+    assert from_dict(body) == SamplingParams(
+        max_tokens=8, top_k=-1, seed=3, typical_p=0.5, logprobs=2, logprob_token_ids=[5]
+    )
+    assert from_dict(ChainMap({"return_logprob": False}, body)).logprobs is None
+    assert from_dict(ChainMap({"seed": 4}, body)).seed == 4
+
+
 def test_a_generation_config_is_read_as_saved():
     body = {
         "_from_model_config": True,
@@ -134,7 +158,15 @@ def test_every_key_of_transformers_generation_config_is_known():
             {"stop_token_ids": [1, 2], "logit_bias": {3: 1}, "filter_order": ["top_k"]},
         ),
         ({"dry_multiplier": 1, "dry_sequence_breakers": "[]"}, {"dry_multiplier": 1}),
-        ({"user_token_id": 195, "assistant_token_id": 196}, {}),
+        ({"_from_model_config": True, "user_token_id": 195, "eot_token_id": 196}, {}),
+        ({"seed": 2**32 - 1}, {}),
+        ({"forced_eos_token_id": [2], "begin_suppress_tokens": []}, {"forced_eos_token_id": 2}),
+        ({"min_length": 56, "min_new_tokens": 5}, {"min_tokens": 5}),
+        (
+            {"thinking_params": '{"top_k": 3}', "exponential_decay_length_penalty": "[2, 1.5]"},
+            {"thinking_params": {"top_k": 3}, "exponential_decay_length_penalty": (2, 1.5)},
+        ),
+        ({"return_logprob": True, "top_logprobs_num": 0}, {"logprobs": 0}),
         ({"transformers_version": "4", "chat_format": "chatml", "top_k": 2}, {"top_k": 2}),
         (
             {"samplers": "edkypmxt", "top_n_sigma": 1, "dry_multiplier": 1},
@@ -254,8 +286,9 @@ def test_every_parameter_is_accepted_under_its_own_name():
         ("response_format", {"type": "json_object"}),
         ("tool_choice", "required"),
         ("mirostat", 2),
-        ("forced_eos_token_id", 0),
-        ("begin_suppress_tokens", [1]),
+        ("adaptive_target", 0.5),
+        ("guidance_scale", 3),
+        ("stop_regex", "a+"),
     ],
 )
 def test_what_a_sampler_cannot_honour_is_refused_unless_ignored(name, value):
@@ -286,6 +319,9 @@ def test_what_a_sampler_cannot_honour_is_refused_unless_ignored(name, value):
         ({"transformers_version": "4", "temprature": 1}, "did you mean 'temperature'"),
         ({"pad_token_id": 0, "topK": 1}, "did you mean 'top_k'"),
         ({"chat_format": "chatml"}, "unknown field 'chat_format'"),
+        ({"pad_token_id": 0, "bos_token_id": 1, "smoothing_curve": 2}, "'smoothing_curve'"),
+        ({"transformers_version": "4", "prompt": "a", "smoothing_curve": 2}, "'smoothing_curve'"),
+        ({"think_end_token_id": 3}, "unknown field 'think_end_token_id'"),
         ({"top_p": 2}, "top_p"),
         ({"top_p": "0.5"}, "top_p"),
         ({"top_k": 1.5}, "top_k"),

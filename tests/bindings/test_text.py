@@ -1,9 +1,15 @@
+import copy
+import gc
+import math
 import random
+import weakref
 
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
+
+from tokenizers import AddedToken, normalizers  # noqa: E402
 
 import small_tokenizers  # noqa: E402
 from samedraw import Runner, SamplingParams  # noqa: E402
@@ -62,6 +68,50 @@ def test_a_continuation_adds_exactly_its_text(codec):
         assert codec.spell(codec.encode_inside(text)) == text.encode(), seed
 
 
+@pytest.mark.parametrize("start", ["", "<s>", "Hi", "Hi<think>"])
+@pytest.mark.parametrize("text", [" so</think>Yes", "</think> B</s>a<think><think>\n", " Hi", "Hi"])
+def test_text_around_added_tokens_is_exact_too(kind, start, text):
+    codec = Codec(kind("<think>", "</think>"))
+    before = codec.encode(start)
+    after = codec.encode_after(before, text)
+    assert Detokenizer(codec, before, skip_special_tokens=False).read(after) == text
+    assert (special(codec, "</think>") in after) == ("</think>" in text)
+
+
+def test_a_text_that_the_tokenizer_cannot_spell_is_refused_but_can_be_banned(kind):
+    tokenizer = copy.deepcopy(kind())
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    codec = Codec(tokenizer)
+    for before in [], codec.encode("a"):
+        with pytest.raises(ValueError, match="cannot spell 'Yes': it gives 'yes'"):
+            codec.encode_after(before, "Yes")
+    assert [codec.spell(ids) for ids in codec.bad_word_ids("Yes")] == [b"yes", b" yes"]
+
+
+def test_a_codec_keeps_no_text_and_no_tokenizer_of_its_callers(kind):
+    class Text(str):
+        __slots__ = ("__weakref__",)
+
+    tokenizer, text = copy.deepcopy(kind()), Text("Paris")
+    codec = Codec.of(tokenizer)
+    codec.encode_after(codec.encode("a"), text), codec.encode_inside(text)
+    codec.ids_containing(text), codec.vocabulary.clear()
+    assert Codec.of(tokenizer).vocabulary[:1] == [b"\0"]
+    text, kept = weakref.ref(text), weakref.ref(tokenizer)
+    assert text() is None
+    del tokenizer, codec
+    gc.collect()
+    assert kept() is None
+
+
+def test_tokens_that_are_added_later_are_seen(kind):
+    tokenizer = copy.deepcopy(kind())
+    size = len(Codec.of(tokenizer).vocabulary)
+    tokenizer.add_tokens([AddedToken("<new>", normalized=False)])
+    assert Detokenizer(tokenizer, [97]).read([size]) == "<new>"
+    assert Codec.of(tokenizer).ids_containing("<new") == [size]
+
+
 def test_a_continuation_has_the_tokens_of_the_whole_text_where_nothing_merges(codec):
     before = codec.encode("Answer:")
     assert before + codec.encode_after(before, " B") == codec.encode("Answer: B")
@@ -106,14 +156,23 @@ def test_a_stream_ends_at_its_first_stop_and_never_takes_text_back(codec, includ
         stops = [whole[i : i + rng.randint(1, 4)] + rng.choice(["", "", "#"]) for i in starts]
         ids = codec.encode_inside(whole)
         expected = whole, len(ids)
-        for count in range(1, len(ids) + 1):
-            seen = codec.spell(ids[:count]).decode(errors="ignore")
-            if found := [(seen.find(stop), len(stop)) for stop in stops if stop in seen]:
-                expected = seen[: sum(min(found)) if include else min(found)[0]], count
-                break
+        if found := [(whole.find(stop), len(stop)) for stop in stops if stop in whole]:
+            start, size = min(found, key=sum)
+            end = len(whole[: start + size].encode())
+            count = next(n for n in range(len(ids) + 1) if len(codec.spell(ids[:n])) >= end)
+            expected = whole[: start + size * include], count
         text = Detokenizer(codec, prompt, stops, include_stop=include)
         assert streamed(text, ids) == expected, seed
         assert text.text == expected[0]
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [(["Answer", "sw"], " the An"), (["Answer", "wer"], " the "), (["wer", "Answer"], " the Ans")],
+)
+def test_the_first_stop_to_be_complete_wins_whatever_the_tokens(codec, stops, expected):
+    for ids in codec.encode_inside(" the Answer: B"), list(b" the Answer: B"):
+        assert Detokenizer(codec, codec.encode("x"), stops).read(ids) == expected
 
 
 @pytest.mark.parametrize(
@@ -172,6 +231,24 @@ def test_a_breaker_that_spans_tokens_is_refused_if_dry_is_on(kind, breaker):
 def test_a_bias_may_be_on_text(codec):
     params = SamplingParams.from_dict({"logit_bias": [[" Paris", 2], ["7", 1]]}, tokenizer=codec)
     assert params.logit_bias == {codec.vocabulary.index(b" Paris"): 2, 7: 1}
+
+
+@pytest.mark.parametrize("key", [" 1", "1_0", "+1", "01", "1\n", "\u0661"], ids=ascii)
+def test_only_plain_digits_are_an_id_in_a_bias(codec, key):
+    params = SamplingParams.from_dict({"logit_bias": {key: 2}}, tokenizer=codec)
+    assert params.logit_bias == dict.fromkeys(codec.encode_inside(key), 2)
+    with pytest.raises(ValueError, match="keys must be token ids"):
+        SamplingParams.from_dict({"logit_bias": {key: 2}})
+
+
+def test_the_biases_of_texts_that_share_a_token_add_up(codec):
+    x, y, z = codec.encode_inside("xyz")
+    body = {"logit_bias": [["xy", 1], ["yz", 2], ["z", False], [x, 4]]}
+    expected = {x: 5, y: 3, z: -math.inf}
+    assert SamplingParams.from_dict(body, tokenizer=codec).logit_bias == expected
+    for bad in "1", True, None, 10**400, math.nan:
+        with pytest.raises((ValueError, TypeError), match="logit_bias"):
+            SamplingParams.from_dict({"logit_bias": {"xy": bad, "yx": 1}}, tokenizer=codec)
 
 
 def think(codec, prompt, budget, *, begun=(), closing="", steps=12):

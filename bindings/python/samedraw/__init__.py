@@ -5,8 +5,6 @@ Each name is imported on first use, so that `samedraw --help` does not wait for 
 
 import importlib
 import importlib.util
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if importlib.util.find_spec("samedraw._C") is None:
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
         ParameterTypeError,
         RunnerFullError,
     )
-    from samedraw.explain import Explanation, explain
+    from samedraw.explanation import Explanation, explain
     from samedraw.lists import Lists, TokenLogprobs
     from samedraw.output import FlatLogprobs, KeptSets, LogprobsTensors, Output
     from samedraw.params import SamplingParams
@@ -76,7 +74,7 @@ _NAMES_BY_MODULE = {
         "ParameterTypeError",
         "RunnerFullError",
     ),
-    "explain": ("Explanation", "explain"),
+    "explanation": ("Explanation", "explain"),
     "lists": ("Lists", "TokenLogprobs"),
     "output": ("FlatLogprobs", "KeptSets", "LogprobsTensors", "Output"),
     "params": ("SamplingParams",),
@@ -89,23 +87,17 @@ _NAMES_BY_MODULE = {
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
+if not TYPE_CHECKING:  # A type checker reads the imports above, and so catches a misspelt name.
+
+    def __getattr__(name: str) -> Any:
         if name in _MODULES:
-            value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-            setattr(self, name, value)
-            return value
+            module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+            globals()[name] = getattr(module, name)
+            return globals()[name]
         if not name.isidentifier() or importlib.util.find_spec(f"{__name__}.{name}") is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")
 
-    def __setattr__(self, name: str, value: object) -> None:
-        # Python binds a module to its package on import, which would hide the function `explain`.
-        if not (name in _MODULES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
 
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *__all__})
-
-
-sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

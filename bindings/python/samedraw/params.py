@@ -7,11 +7,12 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from samedraw import _C, request_body
+from samedraw import _C
 from samedraw._brief import brief
 from samedraw._param_types import Attributes, Keywords
 from samedraw.errors import ParameterTypeError
 from samedraw.fields import FIELDS, Field
+from samedraw.request_body.translate import to_fields
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,13 +58,13 @@ class SamplingParams(Attributes):
     def from_dict(
         cls, body: Mapping[str, Any], *, ignore: Iterable[str] = (), tokenizer: Any = None
     ) -> SamplingParams:
-        """Read an OpenAI, vLLM or llama-server request body, or a transformers generation config.
+        """Read an OpenAI, vLLM, SGLang or llama-server request body, or a generation config.
 
         A field that is unknown, or that is the engine's job, is refused unless it is in `ignore`.
         With a transformers `tokenizer`, bad words, DRY breakers and biases may be given as text.
         A `collections.ChainMap` is read as layers, such as a request over a server's defaults.
         """
-        return cls(**request_body.to_fields(body, ignore=ignore, tokenizer=tokenizer))
+        return cls(**to_fields(body, ignore=ignore, tokenizer=tokenizer))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""

@@ -50,6 +50,10 @@ def run(cli, command, tiny_spaced):
 # For each field that the command applies: a body with it, a key of the result, and its value.
 APPLIED = {
     "prompt": ({"prompt": "Answer"}, "sent", "<s> Answer"),
+    "text": ({"prompt": None, "text": "Answer"}, "sent", "<s> Answer"),
+    "input_ids": ({"prompt": None, "input_ids": [97]}, "sent", "a"),
+    "no_stop_trim": (says("abc") | {"stop": "b", "no_stop_trim": True}, "text", "ab"),
+    "remove_invalid_values": ({"remove_invalid_values": False}, "error", None),
     "messages": (CHAT, "sent", "[user]Hi</s> [assistant]"),
     "input": ({"prompt": None, "input": "Hi"}, "sent", "[user]Hi</s> [assistant]"),
     "instructions": ({"instructions": "S"}, "sent", "[system]S</s> [user]Hi</s> [assistant]"),
@@ -137,8 +141,7 @@ def test_every_other_field_that_could_matter_is_refused_by_name(tiny_spaced):
 def test_the_irrelevant_fields_change_nothing(run):
     names = " ".join(body_names.IRRELEVANT.values()).split()
     names += [*body_names.TENSOR_OUTPUTS, "guided_whitespace_pattern"]  # There is no schema.
-    plain, full = run({"id": "a"}, {"id": "b"} | dict.fromkeys(names, 7))
-    assert full | {"id": "a"} == plain
+    assert run(dict.fromkeys(names, 7)) == run({})
 
 
 @pytest.mark.parametrize(
@@ -242,9 +245,9 @@ def test_a_fault_is_blamed_on_the_file_only_if_it_is_there(cli, command, run):
 
 def test_shared_settings_are_worked_out_once(run, monkeypatch):
     calls = []
-    read, find = settings.Settings.read, Codec._find_containing
+    read, find = settings.Settings.read, Codec.ids_containing
     monkeypatch.setattr(settings.Settings, "read", lambda *a: calls.append("read") or read(*a))
-    monkeypatch.setattr(Codec, "_find_containing", lambda *a: calls.append(a[1]) or find(*a))
+    monkeypatch.setattr(Codec, "ids_containing", lambda *a: calls.append(a[1]) or find(*a))
     flags = ("--dry-multiplier", 1, "--dry-sequence-breakers", '["\\n", ":"]', "--max-tokens", 1)
     run(*({"prompt": str(i), "top_k": 1 + i % 2} for i in range(10)), flags=flags)
     assert calls == ["read", "\n", ":", "read", "read"]
@@ -261,7 +264,7 @@ def test_flags_take_the_names_that_bodies_do(cli, command, name):
 
 
 def test_score_reads_the_fields_of_a_line_too(cli, command, run):
-    line = {"prompt": "Hi the", "add_special_tokens": False, "temp": 2, "logprobs": 2, "top_k": 1}
+    line = {"prompt": "Hi the", "add_special_tokens": False, "temp": 2, "logprobs": 2, "seed": 1}
     (got,) = run(line, name="score")
     assert got["sent"] == "Hi the"
     flags = ("--temp", 2, "--top", 2)
@@ -271,11 +274,34 @@ def test_score_reads_the_fields_of_a_line_too(cli, command, run):
     assert "did you mean 'temperature'" in cli.error(*command({"temprature": 2}, name="score"))
 
 
-def test_score_skips_a_data_sets_columns_with_a_warning_and_ways_of_generating(cli, command):
-    expected = cli.text(*command({}, name="score"))
-    assert cli.text(*command({"num_beams": 4, "grammar": "x"}, name="score")) == expected
-    warning = "samedraw: warning: score does not use these fields: 'label', 'source'\n"
-    assert cli.run(*command({"source": "web", "label": 1}, name="score")) == (0, expected, warning)
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"completion": "b"},
+        {"top_k": 1},
+        {"logit_bias": {"97": 5}},
+        {"logprob_token_ids": [97]},
+        {"logprobs_mode": "raw_logits"},
+        {"json_schema": SCHEMA},
+        {"grammar": "x"},
+    ],
+    ids=min,
+)
+def test_score_refuses_a_field_that_it_would_pass_over(cli, command, line):
+    assert re.search(
+        f"line 1: (unknown field ')?{min(line)}", cli.error(*command(line, name="score"))
+    )
+    expected = cli.text(*command({"max_tokens": 5, "n": 2, "stop": "a"}, name="score"))
+    assert cli.text(*command(line, flags=("--ignore-field", min(line)), name="score")) == expected
+
+
+def test_no_command_passes_over_a_flag_or_a_stop_string(cli, command):
+    assert "--top shows" in cli.error(
+        *command({}, flags=("--top", 2, "--label", "a"), name="score")
+    )
+    assert "--system cannot" in cli.error(*command({"prompt": [97]}, flags=("--system", "S")))
+    explaining = command({"stop": "b"}, flags=("--output", "abc"), name="explain")
+    assert "--output has the stop string 'b'" in cli.error(*explaining)
 
 
 def test_tools_that_may_not_be_called_need_no_place_in_the_template(run):
@@ -287,6 +313,7 @@ def test_a_body_of_the_responses_api_has_its_format_in_text(run):
     pytest.importorskip("xgrammar")
     text = {"format": {"type": "json_schema", "name": "a", "schema": {"const": [2]}}}
     body = {"prompt": None, "input": "Hi", "max_output_tokens": 9, "truncation": "disabled"}
+    body["seed"] = 1
     held, free, plain = run(
         body | {"text": text}, body | {"text": {"format": {"type": "text"}}}, body
     )

@@ -7,6 +7,7 @@ import pytest
 from samedraw import Watermark
 
 KEY = 0x1D2C5680A1B3F7E5
+SECOND_KEY = 0x6B231E500C168403
 LETTERS = ",".join(map(str, range(97, 123)))
 
 
@@ -47,8 +48,24 @@ def test_generated_text_is_detected_from_its_ids_and_from_its_text(
     assert f"{KEY:x}" not in shown.lower()
 
 
+def test_a_text_file_gets_one_verdict(cli, tiny, tmp_path, key_file):
+    essay = "A title\n\nThe first line.\nAnd the second."
+    (tmp_path / "essay.txt").write_text(essay + "\n")
+    args = "detect", tiny.folder, *key_file(str(KEY))
+    (found,) = cli.json(*args, "--file", tmp_path / "essay.txt")
+    assert [found] == cli.json(*args, essay)
+    assert found["num_tokens"] == len(essay)
+
+
+def test_a_records_prompt_may_be_text(cli, tiny, tmp_path, key_file):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "ab", "text": "cdefgh"}')
+    flags = *key_file("7"), "--watermark-scheme", "sglang", "--file", tmp_path / "in.jsonl"
+    expected = Watermark(key=7, scheme="sglang").detect(list(b"cdefgh"), list(b"ab"))
+    assert cli.json("detect", tiny.folder, *flags)[0]["score"] == expected.score
+
+
 def test_two_ranks_mark_as_one_does(cli, tiny, key_file):
-    args = *generating(tiny), "-n", 2, "--max-tokens", 12
+    args = *generating(tiny), "cd", "--max-tokens", 12
     marked = cli.json(*args, *key_file(str(KEY)))
     assert cli.json(*args, *key_file(str(KEY)), "--dp", 2) == marked != cli.json(*args)
 
@@ -60,17 +77,40 @@ def test_ids_need_no_tokenizer_and_a_key_may_be_saved_in_any_encoding(cli, tmp_p
     assert (found["id"], found["score"]) == ("x", Watermark(key=KEY).detect([5, 6, 7]).score)
 
 
-def test_a_greedy_request_is_told_that_it_is_not_marked(cli, tiny, key_file):
-    status, _, err = cli.run("generate", tiny.folder, "a", "--temp", 0, *key_file("1"))
-    assert (status, err) == (0, "samedraw: warning: greedy completions carry no watermark\n")
+def test_a_greedy_request_is_refused_unless_it_opts_out(cli, tiny, key_file):
+    args = "generate", tiny.folder, "a", "--temp", 0, "--max-tokens", 4
+    assert "greedy completion cannot carry a watermark" in cli.error(*args, *key_file("1"))
+    (got,) = cli.json(*args, *key_file("1"), "--no-watermark")
+    assert got["text"] == cli.json(*args)[0]["text"]
 
 
-def test_completions_that_a_watermark_makes_equal_are_warned_of(cli, tiny, key_file):
-    args = *generating(tiny), "-n", 2, "--max-tokens", 4, *key_file("1"), "--json"
-    status, out, err = cli.run(*args, "--watermark-scheme", "sglang")
-    first, second = json.loads(out)
-    assert (status, first["text"]) == (0, second["text"])
-    assert "warning: the sglang watermark draws a prompt's completions alike" in err
+@pytest.mark.parametrize("scheme", ["vllm", "sglang"])
+def test_completions_that_one_key_makes_equal_are_refused(cli, tiny, key_file, scheme):
+    args = *generating(tiny), "-n", 8, *key_file("1"), "--watermark-scheme", scheme
+    assert "prompt 1: n is above 1" in cli.error(*args)
+    assert len({c["text"] for c in cli.json(*args, "--no-watermark", "--max-tokens", 8)}) == 8
+
+
+@pytest.mark.parametrize("scheme", ["vllm", "sglang"])
+def test_two_keys_mark_and_are_detected_and_neither_is_shown(cli, tiny, tmp_path, key_file, scheme):
+    flags = *key_file(hex(KEY)), "--watermark-scheme", scheme, "--watermark-alpha", 0.25
+    watermark = {"key": KEY, "scheme": scheme, "alpha": 0.25}
+    if scheme == "sglang":
+        (tmp_path / "second").write_text(f"{SECOND_KEY:x}")
+        flags += "--watermark-second-key-file", tmp_path / "second"
+        flags += "--watermark-max-probability", 0.99
+        watermark["second_key"] = SECOND_KEY
+    n = 3 if scheme == "vllm" else 1
+    printed = cli.text(*generating(tiny), *flags, "-n", n, "--json")
+    (tmp_path / "out.json").write_text(printed)
+    found = cli.json("detect", tiny.folder, "--file", tmp_path / "out.json", *flags)
+    texts = {(*c["token_ids"],): c["prompt_token_ids"] for c in json.loads(printed)}
+    assert [result["watermarked"] for result in found] == [True] * n
+    assert [result["score"] for result in found] == [
+        Watermark(**watermark).detect(*text).score for text in texts.items()
+    ]
+    shown = (printed + json.dumps(found) + cli.text(*generating(tiny), *flags)).lower()
+    assert not [key for key in (KEY, SECOND_KEY) if str(key) in shown or f"{key:x}" in shown]
 
 
 def test_mistakes_are_named_without_the_key(cli, tiny, tmp_path, key_file):
@@ -84,7 +124,12 @@ def test_mistakes_are_named_without_the_key(cli, tiny, tmp_path, key_file):
     refused("scheme needs --watermark-key-file", *generate, "--watermark-scheme", "vllm")
     refused("detect needs --watermark-key-file", *detect)
     refused("must name a text file", *detect, "--watermark-key-file", KEY)
-    for flag in "--watermark-key", "--watermark":
+    refused("unknown argument '--key'", *generate, f"--key={KEY}")
+    second = *key_file("1"), "--watermark-second-key-file", KEY
+    refused("a second key needs --watermark-scheme sglang", *detect, *second)
+    refused("second-key-file must name", *detect, *second, "--watermark-scheme", "sglang")
+    refused("alpha", *detect, *key_file("1"), "--watermark-alpha", KEY)
+    for flag in "--watermark-key", "--watermark", "--watermark-second-key":
         refused("key goes in a file", *generate, f"{flag}={KEY}")
     refused("must hold a decimal integer", *detect, *key_file(f"key={KEY}"))
     refused("up to 16 hexadecimal", *detect, *key_file(str(KEY)), "--watermark-scheme", "sglang")

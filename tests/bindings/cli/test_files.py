@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from samedraw import derive_seed
 from samedraw.cli.files import read_object, read_records
 
 RECORDS = [{"prompt": "Café\u2028☕", "seed": 1}, {"prompt": "two\nlines"}]
@@ -59,13 +60,13 @@ def test_a_dash_reads_stdin(monkeypatch):
     ("data", "message"),
     [
         (" \n", "is empty"),
-        ('{}\r\n\r\n{"prompt": "a" "seed": 1}', "line 3: invalid JSON: expecting ',' .* column 16"),
-        ('{}\n{"prompt": "a"\n{"prompt": "b"}', "line 2: invalid JSON: .* at line 3, column 1"),
-        ("{}\nTell me a story", r"line 2: expected JSON, found 'Tell me a story'.*\.txt"),
+        ('{}\r\n\r\n{"prompt": "a" "seed": 1}', "line 3: .*Expecting ',' .* column 16"),
+        ('{}\n{"prompt": "a"\n{"prompt": "b"}', "line 2: not valid JSON: .* line 3 column 1"),
+        ("{}\nTell me a story", r"line 2: not valid JSON: .*\.txt"),
         ('{}\n{"seed": 1, "seed": 2}', "line 2: the key 'seed' appears twice"),
-        ('{}\n{"seed": 1, }', "line 2: invalid JSON: .*trailing comma"),
+        ('{}\n{"seed": 1, }', "line 2: not valid JSON: .* line 2 column 1[13]"),
         ("[{},\n{}\n", "line 2: the array has no closing"),
-        ('{}\n"Café"'.encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
+        ('{}\n"Café"'.encode("cp1252"), "line 2: .* byte 0xe9 .* save the file as UTF-8"),
         ("{}\n" + "[" * 100_000, "line 2: .*recursion"),
     ],
     ids=range(9),
@@ -75,7 +76,36 @@ def test_a_broken_file_gets_the_line_and_the_cause(saved, data, message):
         read_records(saved(data))
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("in.csv", '"prompt"\n"Hi"\n', "tables are not read"),
+        ("in", '"id","prompt"\n"1","Hi"\n', "line 1: .* as in CSV"),
+        ("in", '"Hi";1\n', "line 1: .* as in CSV"),
+        ("in", '"Hi"\n"Say ""no"""\n', "line 2: .* as in CSV"),
+        ("in.txt", CLEAN, "holds JSON"),
+        ("in.txt", "# prompts\n" + json.dumps(RECORDS, indent=2), "holds JSON"),
+        ("in.txt", json.dumps(["a", "b"]), "holds JSON"),
+        ("in.txt", json.dumps(["a", "b"], indent=2), "holds JSON"),
+        ("in.txt", "日本\n語".encode("utf-16-le"), "UTF-8"),
+        ("in.txt", "жди\nжди".encode("utf-16-le"), "UTF-16 with no BOM"),
+        ("in.txt", "一二".encode("utf-16-le"), "UTF-16 with no BOM"),
+        ("in.txt", "one\ufefftwo", "line 1: a BOM inside the line"),
+    ],
+    ids=range(12),
+)
+def test_a_file_that_would_be_misread_is_refused_with_the_cause(saved, name, data, message):
+    with pytest.raises(ValueError, match=message):
+        read_records(saved(data, name))
+
+
+def test_joined_text_files_lose_their_boms(saved):
+    path = saved("\ufeff[INST] one\n\ufeff\n\ufefftwo\n", "in.txt")
+    assert [text for _, text in read_records(path)] == ["[INST] one", "two"]
+
+
 def test_a_parameter_file_holds_one_object(saved):
+    assert read_object(saved('{\n"top_k": 1\n}', "params.txt")) == {"top_k": 1}
     assert read_object(saved('{\r\n"top_k": 1\r\n}'.encode("utf-16"))) == {"top_k": 1}
     with pytest.raises(ValueError, match="line 2: expected one JSON object"):
         read_object(saved("{}\n{}"))
@@ -136,5 +166,7 @@ def test_the_files_of_the_first_release_give_the_requests_that_they_gave(cli, ti
     folder = Path(__file__).parents[1] / "released"
     files = ("--prompts", folder / "prompts.jsonl", "--params", folder / "params.json")
     expected = [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
+    for row, request in enumerate(expected):  # The file's one seed is now spread over the rows.
+        request["params"]["seed"] = derive_seed(1, row) if row else 1
     got = cli.json("generate", tiny.folder, *files)
     assert [{key: completion[key] for key in expected[0]} for completion in got] == expected

@@ -2,13 +2,15 @@ import copy
 import json
 import math
 import shutil
+from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 
-from samedraw import Runner, SamplingParams, sample
+from samedraw import Runner, SamplingParams, derive_seed, sample
 from samedraw.cli.drafts import look_up_drafts
+from samedraw.cli.model import CachedSequence
 
 
 def force(text):
@@ -40,9 +42,96 @@ def test_seeded_tokens_are_the_librarys(generate, tiny):
 
 def test_the_seed_shown_repeats_each_of_n_completions(generate):
     first, second = generate("Hi", "-n", 2, "--max-tokens", 12)
-    assert (second["index"], second["params"]["seed"]) == (1, first["params"]["seed"] + 1)
+    assert (second["index"], second["params"]["seed"]) == (
+        1,
+        derive_seed(first["params"]["seed"], 1),
+    )
     (again,) = generate("Hi", "--seed", second["params"]["seed"], "--max-tokens", 12)
     assert again["token_ids"] == second["token_ids"]
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (MemoryError, 1)])
+@pytest.mark.parametrize("command", ["generate", "score", "explain"])
+def test_what_had_finished_is_printed_when_a_run_is_cut_short(
+    cli, tiny, monkeypatch, command, error, status
+):
+    flags = {"generate": ("--batch-size", 1, "--max-tokens", 2), "score": (), "explain": ()}[
+        command
+    ]
+    args = (command, tiny.folder, "aa", "bb", "~~", *flags, "--temperature", 0)
+    expected, feed = cli.json(*args), CachedSequence.feed
+
+    def feed_until_the_third(sequence, token_ids, **options):
+        if token_ids == [ord("~")]:
+            raise error
+        return feed(sequence, token_ids, **options)
+
+    monkeypatch.setattr(CachedSequence, "feed", feed_until_the_third)
+    got, out, _ = cli.run(*args, "--json")
+    assert (got, json.loads(out)) == (status, expected[:2])
+    assert " 2 ─" in cli.run(*args)[1]
+
+
+def test_one_seed_for_many_prompts_gives_each_answer_its_share(generate):
+    even = ("--allowed-token-ids", "97,98,99,100", "--temperature", 1e6, "--max-tokens", 1)
+    answers = Counter(c["text"] for c in generate(*["a", "b"] * 100, "--seed", 1, *even))
+    assert answers.keys() == set("abcd")
+    assert min(answers.values()) > 30
+
+
+def test_a_shared_seed_is_spread_and_a_lines_own_is_used_as_it_is(generate, tmp_path):
+    lines = [{"n": 2}, {"seed": 7}, {}, {"sampling_seed": 7, "n": 2, "prompt": ["a", "b"]}]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt": "a"} | x) for x in lines))
+    got = generate("--prompts", tmp_path / "in.jsonl", "--seed", 1, "--max-tokens", 1)
+    assert [c["params"]["seed"] for c in got] == [
+        *(1, derive_seed(1, 1), 7, derive_seed(1, 3)),
+        *(7, derive_seed(7, 1), derive_seed(7, 2), derive_seed(7, 3)),
+    ]
+
+
+def test_the_controls_that_are_tied_to_a_position_are_flags(generate):
+    flags = ("--logit-bias", "97=90,98=60,257=120", "--temp", 0, "--begin-suppress-tokens", 97)
+    (got,) = generate("xy", *flags, "--min-length", 5)
+    assert got["token_ids"] == [98, 97, 97, 257]
+    (got,) = generate("x", *flags, "--min-length", 70, "--forced-bos-token-id", 99)
+    assert bytes(got["token_ids"]) == b"cb" + b"a" * 67
+    flags = ("--logit-bias", "97=90", "--temp", 0)
+    (got,) = generate("x", *flags, "--forced-eos-token-id", 257, "--max-tokens", 3)
+    assert (got["token_ids"], got["finish_reason"]) == ([97, 97, 257], "stop")
+    (got,) = generate("x", *flags, "--exponential-decay-length-penalty", "2,1e6")
+    assert got["token_ids"] == [97, 97, 97, 257]
+
+
+def test_the_controls_of_thinking_are_flags(cli, generate, tiny):
+    markers = ("--think-start", "<s>", "--think-end", "</s>", "--ignore-eos")
+    loop = "--repetition-detection", "max_pattern_size=1,min_count=3,end_thinking=true"
+    (got,) = generate("<s>", *markers, *loop, "--logit-bias", "97=90", "--temp", 0)
+    assert got["token_ids"] == [97, 97, 97, 257, 97, 97, 97]
+    assert got["finish_reason"] == "repetition"
+    inside = "--thinking-params", "top_k=3,temperature=.5"
+    got = cli.json("explain", tiny.folder, "<s>", "<s></s>", *markers, "--top-k", 1, *inside)
+    assert [one["stages"][-1]["num_kept"] for one in got] == [3, 1]
+    for name, flags in ("end_thinking", loop), ("thinking_params", inside):
+        args = "generate", tiny.folder, "a", *flags
+        assert f"{name} needs --think-start" in cli.error(*args)
+        as_text = "--think-start", "[[", "--think-end", "]]"
+        assert f"{name} needs thinking markers that are each" in cli.error(*args, *as_text)
+
+
+def test_a_nan_fails_its_request_unless_it_is_masked(cli, generate, tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path / "nan")
+    broken = copy.deepcopy(tiny.model)
+    broken.lm_head.weight.data[0] = math.nan
+    broken.save_pretrained(tmp_path / "nan")
+    args = "generate", tmp_path / "nan", "--temp", 0, "--max-tokens", 2, "a"
+    status, _, error = cli.run(*args)
+    assert (status, "NaN" in error) == (1, True)
+    (expected,) = generate(*args[2:], "--suppress-tokens", 0)
+    (tmp_path / "p.json").write_text('{"remove_invalid_values": true}')
+    for flags in ("--on-nan", "mask"), ("--params", tmp_path / "p.json"):
+        (got,) = cli.json(*args, *flags)
+        assert (got["token_ids"], got["num_nans"]) == (expected["token_ids"], 2)
+    assert "needs --on-nan mask" in cli.error(*args, *flags, "--on-nan", "fail")
 
 
 def test_the_batch_size_changes_nothing(generate):
@@ -58,7 +147,7 @@ def test_a_line_overrides_flags_which_override_the_parameter_file(generate, tmp_
     shared = {"top_p": 0.25, "max_tokens": 2, "seed": 1}
     assert [(c["id"], c["params"]) for c in got] == [
         ("1", shared | {"top_k": 2}),
-        ("x", shared | {"top_k": 3}),
+        ("x", shared | {"top_k": 3, "seed": derive_seed(1, 1)}),
     ]
 
 

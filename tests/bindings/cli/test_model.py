@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import pytest
@@ -59,3 +60,18 @@ def test_a_model_that_reads_both_ways_is_refused(cli, tiny, tmp_path):
     config = transformers.BertConfig(**SIZES | {"vocab_size": 258}, **HEADS)
     transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
     assert "not a causal language model" in cli.error("score", tmp_path, "ab")
+
+
+def test_the_padding_of_a_head_is_neither_drawn_nor_scored(cli, tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    padded = copy.deepcopy(tiny.model)
+    padded.resize_token_embeddings(1024, mean_resizing=False)
+    padded.save_pretrained(tmp_path)
+    args = ("ab", "--seed", 1, "--temperature", 9, "--max-tokens", 16, "--ignore-eos")
+    (got,), (expected,) = (cli.json("generate", name, *args) for name in (tmp_path, tiny.folder))
+    assert got["token_ids"] == expected["token_ids"]
+    drafts = ("--drafts", 2, "--draft-model", tmp_path)
+    assert cli.json("generate", tiny.folder, *args, *drafts)[0]["text"] == expected["text"]
+    (got,), (expected,) = (cli.json("score", name, "abc") for name in (tmp_path, tiny.folder))
+    assert got["logprob"] == pytest.approx(expected["logprob"], abs=1e-4)
+    assert cli.json("explain", tmp_path, "a")[0]["stages"][0]["num_kept"] == 258

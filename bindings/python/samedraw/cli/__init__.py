@@ -80,14 +80,15 @@ def _dispatch(argv: list[str]) -> int:
     parser = _Parser(prog=f"samedraw {name}", description=summary, allow_abbrev=False)
     add_arguments(parser)
     given = _with_hyphens(argv[1:])
-    if any(re.match("--watermark(=|ing=|-key(=|$))", arg) for arg in given):  # Not to be quoted.
+    if any(re.match("--watermark(=|ing=|(-second)?-key(=|$))", arg) for arg in given):
         parser.error("a watermark's key goes in a file, named by --watermark-key-file")
     args, unknown = parser.parse_known_intermixed_args(given)
     if unknown:
         flags = re.findall(r"--[\w-]+", parser.format_help())
-        nearest = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
+        flag = unknown[0].partition("=")[0]  # Without its value, which may be a key.
+        nearest = difflib.get_close_matches(flag, flags, n=1, cutoff=0.7)
         hint = f"; did you mean {nearest[0]}?" if nearest else ""
-        parser.error(f"unknown argument {unknown[0]!r}{hint}")
+        parser.error(f"unknown argument {flag!r}{hint}")
     return int(importlib.import_module(f"{__name__}.{name}").run(args))
 
 

@@ -150,7 +150,7 @@ def add_detect(parser: argparse.ArgumentParser) -> None:
         "--file",
         metavar="FILE",
         help="JSON records with token_ids or text, as `generate --json` prints, or a .txt file "
-        "with a text on each line; - is stdin",
+        "that is one text; - is stdin",
     )
     add(
         "--threshold",

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--threshold must be between 0 and 1, got {args.threshold:g}")
     records = [(f"text {number}", text) for number, text in enumerate(args.texts, start=1)]
     if args.file is not None:
-        records += read_records(args.file)
+        records += read_records(args.file, text_per_line=False)
     if not records:
         raise ValueError("no text: give one after the model, or a file with --file")
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         with errors_at(place):
             fields = _fields(record)
             token_ids = _token_ids(fields, vocabulary)
-            found = watermark.detect(token_ids, as_integers(fields.get("prompt_token_ids", ())))
+            found = watermark.detect(token_ids, _prompt_ids(fields, vocabulary, args))
         results.append(
             {"id": str(fields.get("id", number)), "num_tokens": len(token_ids)}
             | found._asdict()
@@ -66,6 +66,16 @@ def _token_ids(fields: dict[str, Any], vocabulary: Callable[[], Vocabulary]) -> 
     if token_ids is None and isinstance(text := fields.get("text"), str):
         return vocabulary().encode(text)
     raise ValueError("expected token_ids, a list of integers, or else text, a string")
+
+
+def _prompt_ids(
+    fields: dict[str, Any], vocabulary: Callable[[], Vocabulary], args: argparse.Namespace
+) -> Any:
+    """Only SGLang's scheme has contexts that reach into the prompt."""
+    if "prompt_token_ids" in fields or args.watermark_scheme != "sglang":
+        return as_integers(fields.get("prompt_token_ids", ()))
+    prompt = as_integers(fields.get("prompt", []))
+    return vocabulary().encode_prompt(prompt) if isinstance(prompt, str) else prompt
 
 
 def _print(results: list[dict[str, Any]], previews: list[str], threshold: float) -> None:

@@ -35,6 +35,7 @@ class Completion:
     error: str | None = None
     num_nans: int = 0
     accepted_drafts: int = 0
+    is_whole: bool = False  # Set last, so that Ctrl-C cannot leave it set on a part.
 
 
 class Engine:
@@ -59,7 +60,7 @@ class Engine:
         self._draft_model: tuple[Model, int] | None = None
         if (name := job.draft_model) is not None:
             spec = replace(job.model, name=name, device=str(model.module.device))
-            self._draft_model = Model(spec), Vocabulary(name).context
+            self._draft_model = Model(spec, vocabulary.size), Vocabulary(name).context
 
     def steps(self) -> Iterator[Lists]:
         """Run to the end, and yield every step's lists, gathered from all ranks."""
@@ -69,7 +70,9 @@ class Engine:
                 self._admit(self._waiting.pop())
             lists = self._step()
             for row, req_id in enumerate(lists.req_ids):
-                if self._record(lists, row).finish_reason is not None:
+                completion = self._record(lists, row)
+                if completion.finish_reason is not None:
+                    completion.is_whole = True
                     unfinished -= 1
                     if self._sequences.pop(req_id, None) is not None:
                         self._runner.remove_request(req_id)

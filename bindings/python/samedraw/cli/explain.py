@@ -15,7 +15,7 @@ from samedraw.cli.grammar import bitmask_for
 from samedraw.cli.job import Request, read_requests
 from samedraw.cli.model import CachedSequence, Model, ModelSpec, Vocabulary
 from samedraw.cli.terminal import count, escape, percent, prose, quote
-from samedraw.explain import Explanation, Stage, explain
+from samedraw.explanation import Explanation, Stage, explain
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,36 +23,49 @@ def run(args: argparse.Namespace) -> int:
     given = prompts.read_prompts(args)
     vocabulary = Vocabulary(spec.name)
     requests, options = read_requests(args, given, vocabulary)
-    network = Model(spec)
+    network = Model(spec, vocabulary.size)
 
-    console, results = terminal.console(), []
-    for request in requests:
-        prompt_ids = request.prompt_token_ids
-        output_ids = vocabulary.encode_after(prompt_ids, args.output)
-        history = prompt_ids + output_ids
-        if len(history) >= vocabulary.context:
-            raise ValueError(f"the prompt and --output fill the context of {vocabulary.context}")
-        watched = [_one_token(vocabulary, history, text) for text in args.token] + args.token_id
-        grammar = request.grammar(vocabulary)
-        if grammar is not None and not all(map(grammar.accept, output_ids)):
-            raise ValueError("--output is not the start of a value that fits the JSON schema")
-        found = explain(
-            CachedSequence(network).next_logits(history),
-            request.runner_params(vocabulary),
-            prompt_ids,
-            output_ids,
-            grammar_bitmask=bitmask_for([grammar], vocabulary.size),
-            top_n=args.top,
-            **options,
-        )
-        if not request.params.logits_processors:  # Any processor is then the thinking budget.
-            found = _renamed(found, "logits_processors", "thinking_token_budget")
-        results.append(_data(request, found, watched, vocabulary))
-        if not args.json:
-            _print(console, request, args.output, results[-1])
-    if args.json:
-        terminal.print_json(results)
+    console = terminal.console()
+    with terminal.json_results(wanted=args.json) as results:
+        for request in requests:
+            results.append(_explain(request, options, network, vocabulary, args))
+            if not args.json:
+                _print(console, request, args.output, results[-1])
     return 0
+
+
+def _explain(
+    request: Request,
+    options: dict[str, Any],
+    network: Model,
+    vocabulary: Vocabulary,
+    args: argparse.Namespace,
+) -> dict[str, Any]:
+    prompt_ids = request.prompt_token_ids
+    output_ids = vocabulary.encode_after(prompt_ids, args.output)
+    history = prompt_ids + output_ids
+    if len(history) >= vocabulary.context:
+        raise ValueError(f"the prompt and --output fill the context of {vocabulary.context}")
+    watched = [_one_token(vocabulary, history, text) for text in args.token] + args.token_id
+    grammar = request.grammar(vocabulary)
+    if grammar is not None and not all(map(grammar.accept, output_ids)):
+        raise ValueError("--output is not the start of a value that fits the JSON schema")
+    text = request.detokenizer(vocabulary)
+    text.read(output_ids)
+    if text.stop_string is not None:
+        raise ValueError(f"--output has the stop string {text.stop_string!r}, so no token follows")
+    found = explain(
+        CachedSequence(network).next_logits(history),
+        request.runner_params(vocabulary),
+        prompt_ids,
+        output_ids,
+        grammar_bitmask=bitmask_for([grammar], vocabulary.size),
+        top_n=args.top,
+        **options,
+    )
+    if not request.params.logits_processors:  # Any processor is then the thinking budget.
+        found = _renamed(found, "logits_processors", "thinking_token_budget")
+    return _data(request, found, watched, vocabulary)
 
 
 def _renamed(found: Explanation, old: str, new: str) -> Explanation:

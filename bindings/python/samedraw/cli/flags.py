@@ -73,6 +73,13 @@ def _pairs(value: str) -> list[list[str]]:
     return [re.split("[=:]", item) for item in _items(value)]
 
 
+def _named_numbers(value: str) -> dict[str, Any]:
+    """Numbers, true and false. A number such as .5 is not JSON."""
+    return {
+        name: json.loads(item) if item.isalnum() else float(item) for name, item in _pairs(value)
+    }
+
+
 def _filter_order(value: str) -> str | list[str]:
     return value if value in ("llama.cpp", "transformers") else _items(value)
 
@@ -93,12 +100,8 @@ _FORMS: dict[str, tuple[str, str, Callable[[str], Any]]] = {
     "logit_bias": ("ID=X,...", "11=2.5,12=-inf", lambda v: [[i, float(x)] for i, x in _pairs(v)]),
     "logprobs_mode": ("MODE", "raw_logits", str),
     "filter_order": ("ORDER", "top_k,temperature", _filter_order),
-    "repetition_detection": (
-        "NAME=N,...",
-        "max_pattern_size=8,min_count=3",
-        lambda v: {name: int(number) for name, number in _pairs(v)},
-    ),
-    "thinking_params": ("JSON", '{"top_k": 3}', json.loads),
+    "repetition_detection": ("NAME=N,...", "max_pattern_size=8,min_count=3", _named_numbers),
+    "thinking_params": ("NAME=X,...", "temperature=0.6,top_k=20", _named_numbers),
     "length_penalty": ("START,FACTOR", "20,1.1", lambda v: [*map(json.loads, _items(v))]),
     "samplers": ("CHAIN", "'top_k;temperature'", str),
     "sequence_bias": ("JSON", "[[[11], 2.5]]", json.loads),
@@ -123,7 +126,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("sampling parameters as text")
     for name, summary in (
-        ("bad_words", "never produce this word or phrase; repeat the flag for more"),
+        ("bad_words", "ban this text's usual tokens, not every spelling; repeat the flag for more"),
         ("dry_sequence_breakers", "tokens with this text end a repeat for DRY"),
     ):
         read = text_list(name)
@@ -141,12 +144,21 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
         help="write JSON that fits this schema, given as JSON or as a file; needs xgrammar",
     )
 
+    add_nan_argument(parser)
     add_watermark_arguments(parser)
 
     group = parser.add_argument_group("other engines' parameters, read as in a request body")
     for name, kind in TRANSLATED.items():
         if kind != "texts":
             _add(group, [name], kind, None)
+
+
+def add_nan_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-nan",
+        choices=("fail", "mask"),
+        help="whether a NaN logit is an error, or its token is left out (default: fail)",
+    )
 
 
 def add_watermark_arguments(parser: argparse.ArgumentParser) -> None:
@@ -164,6 +176,22 @@ def add_watermark_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         metavar="N",
         help="tokens that the noise depends on (default: 4)",
+    )
+    group.add_argument(
+        "--watermark-second-key-file", metavar="FILE", help="turns on sglang's scheme of two keys"
+    )
+    group.add_argument(
+        "--watermark-alpha",
+        type=float,
+        metavar="P",
+        help="for vllm, turns on its scheme of two keys, and is the chance of the second (0.1 in "
+        "vLLM); for sglang, the chance of the first (default: 0.5)",
+    )
+    group.add_argument(
+        "--watermark-max-probability",
+        type=float,
+        metavar="P",
+        help="leave a token unmarked where the likeliest one is likelier than this",
     )
 
 

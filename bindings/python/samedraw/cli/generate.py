@@ -11,7 +11,7 @@ import samedraw
 from samedraw.cli import prompts, ranks, report, terminal
 from samedraw.cli.arguments import DEFAULT_MAX_TOKENS
 from samedraw.cli.drafts import check_draft_model
-from samedraw.cli.engine import Engine
+from samedraw.cli.engine import Completion, Engine
 from samedraw.cli.job import Job, Request, read_requests
 from samedraw.cli.model import ModelSpec, Vocabulary
 from samedraw.cli.terminal import count, escape
@@ -23,15 +23,15 @@ def run(args: argparse.Namespace) -> int:
     if not under_torchrun():
         job, vocabulary = _make_job(args)
         with ranks.local_ranks(job, vocabulary, args.dp or 1) as engine:
-            seconds = _generate(engine, quiet=args.quiet)
-        return _report(engine, seconds, args)
+            return _generate_and_report(engine, args)
 
-    is_first = os.environ["RANK"] == "0"
     with ranks.torchrun_rank(lambda: _make_job(args)[0], args.device) as own_engine:
         if own_engine is None:
             return 0  # Rank 0 reports why. A failure here could get it killed before it does.
-        seconds = _generate(own_engine, quiet=args.quiet or not is_first)
-    return _report(own_engine, seconds, args) if is_first else 0
+        if os.environ["RANK"] == "0":
+            return _generate_and_report(own_engine, args)
+        _generate(own_engine, quiet=True)
+    return 0
 
 
 def _make_job(args: argparse.Namespace) -> tuple[Job, Vocabulary]:
@@ -46,7 +46,7 @@ def _make_job(args: argparse.Namespace) -> tuple[Job, Vocabulary]:
         check_draft_model(args.draft_model, vocabulary)
     requests, options = read_requests(args, given, vocabulary, DEFAULT_MAX_TOKENS)
     if "watermark" in options:
-        _warn_of_marking([r for r in requests if r.params.watermark], args.watermark_scheme)
+        _check_markable(requests)
     job = Job(
         spec,
         requests,
@@ -59,36 +59,46 @@ def _make_job(args: argparse.Namespace) -> tuple[Job, Vocabulary]:
     return job, vocabulary
 
 
-def _warn_of_marking(requests: list[Request], scheme: str | None) -> None:
-    if any(is_greedy(request.params) for request in requests):
-        print("samedraw: warning: greedy completions carry no watermark", file=sys.stderr)
-    if scheme == "sglang" and any(r.index > 0 and not is_greedy(r.params) for r in requests):
-        print(
-            "samedraw: warning: the sglang watermark draws a prompt's completions alike, whatever "
-            "their seeds, until a context repeats",
-            file=sys.stderr,
-        )
+def _check_markable(requests: list[Request]) -> None:
+    for request in requests:
+        params = request.params
+        if params.watermark and is_greedy(params) and not request.settings.prompt_only:
+            raise ValueError(
+                f"{request.prompt.place}: a greedy completion cannot carry a watermark; give it a "
+                'temperature, or opt it out with --no-watermark or "watermark": false'
+            )
 
 
-def _generate(engine: Engine, *, quiet: bool) -> float:
+def _generate_and_report(engine: Engine, args: argparse.Namespace) -> int:
+    """Whatever ends the run, such as Ctrl-C, the completions that had finished are printed."""
+    start = time.perf_counter()
+    try:
+        _generate(engine, quiet=args.quiet)
+    finally:
+        if finished := [completion for completion in engine.completions if completion.is_whole]:
+            _report(finished, engine, time.perf_counter() - start, args)
+    return 1 if any(completion.error is not None for completion in finished) else 0
+
+
+def _generate(engine: Engine, *, quiet: bool) -> None:
     def tokens_expected() -> int:
         return sum(
             len(c.token_ids) if c.finish_reason else c.request.params.max_tokens or 0
             for c in engine.completions
         )
 
-    start = time.perf_counter()
     with terminal.progress_bar(quiet=quiet) as progress:
         task = progress.add_task("tokens", total=tokens_expected())
         for lists in engine.steps():
             progress.advance(task, sum(map(len, lists.sampled_token_ids)))
             if any(lists.finish_reasons) and not progress.disable:
                 progress.update(task, total=tokens_expected())
-    return time.perf_counter() - start
 
 
-def _report(engine: Engine, seconds: float, args: argparse.Namespace) -> int:
-    completions, vocabulary = engine.completions, engine.vocabulary
+def _report(
+    completions: list[Completion], engine: Engine, seconds: float, args: argparse.Namespace
+) -> None:
+    vocabulary = engine.vocabulary
     if args.json:
         terminal.print_json([report.completion_data(c, vocabulary) for c in completions])
     else:
@@ -100,8 +110,9 @@ def _report(engine: Engine, seconds: float, args: argparse.Namespace) -> int:
         where = f"{count(engine.num_ranks, 'rank')} ({device})"
         summary = f"{tokens} in {seconds:.1f} s on {where}, {report.sampling_time(engine)}"
         console.print(summary, style="dim")
-    failed = [completion for completion in completions if completion.error is not None]
-    for completion in failed:
-        message = escape(f"{completion.request.prompt.place}: {completion.error}")
-        print(f"samedraw: error: {message}", file=sys.stderr)
-    return 1 if failed else 0
+    for completion in completions:
+        if completion.error is not None:
+            message = escape(f"{completion.request.prompt.place}: {completion.error}")
+            print(f"samedraw: error: {message}", file=sys.stderr)
+    if len(completions) < (total := len(engine.completions)):
+        print(f"samedraw: stopped after {len(completions)} of {total} completions", file=sys.stderr)

@@ -18,9 +18,11 @@ from samedraw.cli.model import ModelSpec, Vocabulary
 from samedraw.cli.prompts import Prompt, errors_at
 from samedraw.cli.settings import Settings
 from samedraw.cli.watermark import read_watermark
-from samedraw.request_body.layers import flatten
+from samedraw.params import is_greedy
+from samedraw.request_body.layers import MergedBody, flatten
 from samedraw.runner import BatchProcessor
 from samedraw.text import Detokenizer, ThinkingMarkers
+from samedraw.text.thinking import needs_markers
 
 _USUAL_THINK_MARKERS = ("<think>", "</think>")
 
@@ -44,7 +46,7 @@ class Request:
         return self.params.to_dict() | ({"max_tokens": 0} if self.settings.prompt_only else {})
 
     def runner_params(self, vocabulary: Vocabulary) -> SamplingParams:
-        if self.params.thinking_token_budget is None or self.markers is None:
+        if self.markers is None or not needs_markers(self.params):
             return self.params
         return ThinkingMarkers(vocabulary, *self.markers).applied_to(self.params)
 
@@ -126,7 +128,17 @@ def read_requests(
     }
     if (watermark := read_watermark(args)) is not None:
         options["watermark"] = watermark
-    return make_requests(prompts, defaults, vocabulary, options, max_tokens, markers), options
+    requests = make_requests(prompts, defaults, vocabulary, options, max_tokens, markers)
+    return requests, options | {"on_nan": _on_nan(args.on_nan, requests)}
+
+
+def _on_nan(flag: str | None, requests: list[Request]) -> str:
+    """One runner serves all requests, so they must agree on remove_invalid_values."""
+    masking = [request for request in requests if request.settings.masks_nan]
+    on_nan = flag or ("mask" if len(masking) == len(requests) else "fail")
+    if masking and on_nan != "mask":
+        raise ValueError(f"{masking[0].prompt.place}: remove_invalid_values needs --on-nan mask")
+    return on_nan
 
 
 def with_settings(
@@ -158,7 +170,7 @@ def make_requests(
     """The requests of all prompts. What a runner would refuse is refused now, with its place."""
     checker = Runner(vocabulary.size, max_num_reqs=1, **runner_options)
     can_think = markers is not None or "think_end_ids" in runner_options
-    requests = []
+    requests: list[Request] = []
     for prompt, settings in with_settings(prompts, defaults, vocabulary):
         with errors_at(prompt.place):
             wanted = settings.params.max_tokens or (0 if settings.has_max_tokens else max_tokens)
@@ -166,16 +178,22 @@ def make_requests(
                 vocabulary, settings.prompt_options, room=1, wanted_room=wanted or 1
             )
             params = settings.params_for(len(token_ids), max_tokens)
-            if params.thinking_token_budget is not None and not can_think:
-                raise ValueError("thinking_token_budget needs --think-start and --think-end")
+            if (control := needs_markers(params)) and not can_think:
+                raise ValueError(f"{control} needs --think-start and --think-end")
             if settings.asks_for_watermark and "watermark" not in runner_options:
                 raise ValueError("a watermark needs --watermark-key-file")
-            if params.seed is None and params.temperature > 0:
+            n = settings.n
+            # One seed for several rows is spread over them: the whole run's, or its record's.
+            has_own_seed = MergedBody(prompt.fields).names_of("seed")
+            first_row = prompt.index * n if has_own_seed else len(requests)
+            if params.seed is None and not is_greedy(params):
                 # Chosen here so that it can be shown, and any completion repeated with --seed.
-                params = params.replace(seed=secrets.randbits(31))
-            for i in range(n := settings.n):
+                params, first_row = params.replace(seed=secrets.randbits(31)), 0
+            for i in range(n):
                 name = f"prompt {prompt.id}" + (f", completion {i + 1} of {n}" if n > 1 else "")
-                own = params.for_completion(i) if i else params
+                own = params.for_completion(i).replace(
+                    seed=params.for_completion(first_row + i).seed
+                )
                 requests.append(Request(prompt, token_ids, own, settings, i, name, markers))
             requests[-1].grammar(vocabulary)
             checker.add_request(prompt.id, token_ids, requests[-1].runner_params(vocabulary))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import inspect
 import multiprocessing
@@ -17,7 +18,6 @@ import torch
 
 from samedraw.cli.arguments import DEFAULT_THREADS
 from samedraw.text import Codec, Detokenizer
-from samedraw.transformers import sampling_device
 
 _CHUNK_TOKENS = 512  # Bounds the memory that the logits of a long prompt take.
 _MAX_CONTEXT = 2**20
@@ -80,8 +80,7 @@ class Vocabulary(Codec):
         transformers = _transformers()
         config = _load(transformers.AutoConfig, name)
         text_config = config.get_text_config()
-        self.name = name
-        self.size: int = text_config.vocab_size
+        self.name, width = name, text_config.vocab_size
         context = getattr(text_config, "max_position_embeddings", None) or _MAX_CONTEXT
         self.context: int = min(context, _MAX_CONTEXT)
         super().__init__(_load(transformers.AutoTokenizer, name))
@@ -93,7 +92,12 @@ class Vocabulary(Codec):
             generation = text_config
         eos = getattr(generation, "eos_token_id", None)
         eos_ids = {*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id}
-        self.eos_token_ids: list[int] = sorted(i for i in eos_ids - {None} if 0 <= i < self.size)
+        self.eos_token_ids: list[int] = sorted(i for i in eos_ids - {None} if 0 <= i < width)
+        # A head is often padded past the tokenizer's ids, with columns that are no tokens.
+        self.size: int = min(width, max([self.num_ids - 1, *self.eos_token_ids]) + 1)
+        # The flags' texts come again with each line that has fields of its own.
+        self.encode_inside = functools.cache(self.encode_inside)  # type: ignore[method-assign]
+        self.ids_containing = functools.cache(self.ids_containing)  # type: ignore[method-assign]
 
     def encode_prompt(self, text: str, special_tokens: bool = True) -> list[int]:
         """A model cannot run on no tokens, so an empty prompt is the start of a document."""
@@ -110,8 +114,13 @@ class Vocabulary(Codec):
 class Model:
     """The weights of a language model, or of a classifier such as a reward model."""
 
-    def __init__(self, spec: ModelSpec, *, allow_classifier: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, vocab_size: int | None = None, *, allow_classifier: bool = False
+    ) -> None:
         transformers = _transformers()
+        from samedraw.transformers import sampling_device  # Here, since it loads much of that.
+
+        self.vocab_size = vocab_size  # The logits' later columns are left out.
         torch.set_num_threads(spec.threads)
         config = _load(transformers.AutoConfig, spec.name)
         is_classifier = any("SequenceClassification" in name for name in config.architectures or ())
@@ -164,7 +173,7 @@ class CachedSequence:
         if self._cache is None:
             raise ValueError("the model keeps no cache, so it is not a causal language model")
         logits: torch.Tensor = outputs.logits[0, -1:] if last_only else outputs.logits[0]
-        return logits.to(self._model.device)
+        return logits[:, : self._model.vocab_size].to(self._model.device)
 
     def feed_chunks(
         self, token_ids: Sequence[int], *, last_only: bool = False

@@ -12,8 +12,9 @@ from samedraw.cli.encoding import PromptOptions
 from samedraw.cli.files import read_records
 from samedraw.cli.model import Vocabulary
 from samedraw.request_body.layers import MergedBody, as_integers, flatten, from_json_text
+from samedraw.request_body.names import PROMPTS
 
-_PROMPT_KEYS = ("prompt", "text", "messages", "prompt_token_ids", "input")
+_PROMPT_KEYS = (*PROMPTS, "prompt_token_ids")
 _ID_KEYS = ("id", "custom_id")
 _NESTED_KEYS = ("body", "params", "sampling_params")
 _BATCH_FILE_KEYS = ("method", "url")
@@ -27,6 +28,7 @@ class Prompt:
     place: str  # Where it came from, for error messages.
     content: str | list[Any]  # Text, token ids or chat messages.
     fields: dict[str, Any]
+    index: int = 0  # Among the prompts of its record.
 
     @property
     def is_chat(self) -> bool:
@@ -83,8 +85,8 @@ def read_prompts(args: argparse.Namespace) -> list[Prompt]:
             record_id = str(ids[0] if ids else number)
             instructions = _message_text(fields.pop("instructions", ""))
             contents = _take_contents(fields)
-            for place_in_batch, content in enumerate(contents, start=1):
-                prompt_id = f"{record_id}.{place_in_batch}" if len(contents) > 1 else record_id
+            for index, content in enumerate(contents):
+                prompt_id = f"{record_id}.{index + 1}" if len(contents) > 1 else record_id
                 if prompt_id in prompts:
                     raise ValueError(
                         f"the id {prompt_id!r} is also that of {prompts[prompt_id].place}"
@@ -93,7 +95,9 @@ def read_prompts(args: argparse.Namespace) -> list[Prompt]:
                     content = _with_instructions(content, instructions)
                 elif args.chat or args.system is not None:
                     content = _as_chat(content, args.system)
-                prompts[prompt_id] = Prompt(prompt_id, place, content, fields)
+                    if args.system is not None and not _is_chat(content):
+                        raise ValueError("--system cannot be added to a prompt of token ids")
+                prompts[prompt_id] = Prompt(prompt_id, place, content, fields, index)
     return list(prompts.values())
 
 
@@ -142,12 +146,12 @@ def _take_contents(fields: dict[str, Any]) -> list[Any]:
     def is_prompt(value: object) -> bool:
         if isinstance(value, list):
             return bool(value) and all(type(item) is int for item in value)
-        return isinstance(value, str) and key != "prompt_token_ids"
+        return isinstance(value, str) and not key.endswith("_ids")
 
     if is_prompt(content):
         return [content]
     if not (isinstance(content, list) and content and all(map(is_prompt, content))):
-        one = "a list of token ids" if key == "prompt_token_ids" else "text or a list of token ids"
+        one = "a list of token ids" if key.endswith("_ids") else "text or a list of token ids"
         raise TypeError(f"{key} must be {one}, or a list of those, got {content!r:.40}")
     return content
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from samedraw.cli.model import CachedSequence, Model, ModelSpec, Vocabulary
 from samedraw.cli.prompts import Prompt, errors_at
 from samedraw.cli.settings import Settings
 from samedraw.cli.terminal import count, percent, prose, quote
-from samedraw.request_body.layers import is_foreign
-from samedraw.request_body.names import REFUSED
+from samedraw.request_body.names import refusal
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
+_APPLIED = ("temperature", "logprobs", "prompt_logprobs")
+# They say which token is drawn from a row, or when to stop, and leave the row as it is.
+_NO_PART_IN_A_SCORE = ("seed", "watermark", "max_tokens", "stop_token_ids", "ignore_eos")
 
 
 @dataclass(frozen=True)
@@ -36,55 +38,53 @@ class _Label:
 
 def run(args: argparse.Namespace) -> int:
     spec = ModelSpec.from_args(args)
-    texts = _without_unused_fields(prompts.read_prompts(args))
+    texts = prompts.read_prompts(args)
     vocabulary = Vocabulary(spec.name)
     if (largest := max(args.label_id, default=0)) >= vocabulary.size:
         raise ValueError(f"--label-id {largest} is outside [0, {vocabulary.size})")
     given = list(with_settings(texts, read_defaults(args, vocabulary), vocabulary))
     encoded = [_encode(text, settings, vocabulary, args) for text, settings in given]
-    network = Model(spec, allow_classifier=True)
+    network = Model(spec, vocabulary.size, allow_classifier=True)
     if network.class_names and (args.label or args.label_id):
         raise ValueError(f"{spec.name} is a classifier with labels of its own; leave out --label")
+    if args.top and (network.class_names or args.label or args.label_id):
+        raise ValueError("--top shows the alternatives to a text's tokens, and labels have none")
 
-    console, results = terminal.console(), []
-    for (text, settings), (token_ids, labels) in zip(given, encoded, strict=True):
-        params = settings.params
-        result: dict[str, Any] = {"id": text.id, "text": text.content, "token_ids": token_ids}
-        if network.class_names or labels:
-            scored = _score_labels(network, token_ids, labels, params.temperature)
-            results.append(result | {"labels": _label_data(scored)})
-            if not args.json:
-                _print_labels(console, text, results[-1]["labels"])
-        else:
-            asked = (params.prompt_logprobs, params.logprobs, args.top)
-            top_n = next(number for number in asked if number is not None)
-            entries = _score_tokens(network, token_ids, params.temperature, top_n)
-            tokens = [report.token_data(entry, vocabulary) for entry in entries]
-            results.append(result | _totals(entries) | {"logprobs": tokens})
-            if not args.json:
-                _print_tokens(console, text, results[-1], entries, vocabulary)
-    if args.json:
-        terminal.print_json(results)
+    console = terminal.console()
+    with terminal.json_results(wanted=args.json) as results:
+        for (text, settings), (token_ids, labels) in zip(given, encoded, strict=True):
+            params = settings.params
+            result: dict[str, Any] = {"id": text.id, "text": text.content, "token_ids": token_ids}
+            if network.class_names or labels:
+                scored = _score_labels(network, token_ids, labels, params.temperature)
+                results.append(result | {"labels": _label_data(scored)})
+                if not args.json:
+                    _print_labels(console, text, results[-1]["labels"])
+            else:
+                asked = (params.prompt_logprobs, params.logprobs, args.top)
+                top_n = next(number for number in asked if number is not None)
+                entries = _score_tokens(network, token_ids, params.temperature, top_n)
+                tokens = [report.token_data(entry, vocabulary) for entry in entries]
+                results.append(result | _totals(entries) | {"logprobs": tokens})
+                if not args.json:
+                    _print_tokens(console, text, results[-1], entries, vocabulary)
     return 0
 
 
-def _without_unused_fields(texts: list[Prompt]) -> list[Prompt]:
-    """Drop the ways of generating that scoring never uses, and a data set's own columns."""
-    columns = sorted(filter(is_foreign, {name for text in texts for name in text.fields}))
-    if columns:
-        message = f"score does not use these fields: {', '.join(map(repr, columns))}"
-        print(f"samedraw: warning: {terminal.escape(message)}", file=sys.stderr)
-    unused = {*columns, *REFUSED}
-    return [
-        replace(text, fields={k: v for k, v in text.fields.items() if k not in unused})
-        for text in texts
-    ]
+def _check_applied(settings: Settings) -> None:
+    """Refuse the fields that a reader would expect to see in a score, and would not."""
+    passed_over = settings.params.to_dict() | {"json_schema": settings.schema}
+    for name, value in passed_over.items():
+        if value is not None and name not in (*_APPLIED, *_NO_PART_IN_A_SCORE):
+            reason = "score applies only temperature and logprobs (--ignore-field NAME skips it)"
+            raise refusal(name, value, reason)
 
 
 def _encode(
     text: Prompt, settings: Settings, vocabulary: Vocabulary, args: argparse.Namespace
 ) -> tuple[list[int], dict[str, list[int]]]:
     with errors_at(text.place):
+        _check_applied(settings)
         token_ids = text.token_ids(vocabulary, settings.prompt_options)
         # Some tokenizers strip the end of a text. Its last space then goes with the label.
         has_space = isinstance(text.content, str) and text.content.endswith(" ")

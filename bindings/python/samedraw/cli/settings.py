@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from samedraw import SamplingParams
+from samedraw import ParameterError, SamplingParams
 from samedraw.cli.encoding import PromptOptions
 from samedraw.request_body.layers import MergedBody, as_text_list, from_json_text
 from samedraw.request_body.names import (
     COMPLETIONS,
+    INCLUDE_STOP,
     SCHEMAS,
     STOP_STRINGS,
     is_no_op,
@@ -24,14 +25,17 @@ _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 _REFUSED = {
     "truncation": "the command truncates with truncate_prompt_tokens",
+    "stop_regex": "the command stops at plain text only",
     "instructions": "it belongs beside a line's prompt; use --system for all of them",
     **dict.fromkeys(
         ("include_reasoning", "reasoning_format"), "the command prints thinking as it comes"
     ),
     **dict.fromkeys(
         (
+            "forced_decoder_ids",
             "image_data",
             "lora",
+            "lora_path",
             "modalities",
             "previous_response_id",
             "prompt_embeds",
@@ -44,6 +48,7 @@ _REFUSED = {
         ("grammar", "guided_choice", "guided_grammar", "guided_regex", "structural_tag"),
         "the command's only grammars are JSON schemas",
     ),
+    **dict.fromkeys(("regex", "ebnf"), "the command's only grammars are JSON schemas"),
     **dict.fromkeys(("tool_choice", "function_call"), "the command cannot force a call of a tool"),
 }
 
@@ -63,11 +68,15 @@ class Settings:
     has_max_tokens: bool  # If so and `params` has none, there is to be no limit.
     max_length: int | None  # transformers' limit, which counts the prompt.
     asks_for_watermark: bool  # In so many words, and not just by default.
+    masks_nan: bool  # transformers' remove_invalid_values.
 
     @classmethod
     def read(cls, body: Mapping[str, Any], codec: Codec) -> Settings:
         """Read one body, or a `ChainMap` of them."""
-        given = MergedBody(body)
+        try:
+            given = MergedBody(body)
+        except ParameterError as error:
+            raise ValueError(f"{error} (--ignore-field NAME skips a field)") from None
         for name, value in given.items():
             if name in _REFUSED and not is_no_op(name, value):
                 raise refusal(name, value, _REFUSED[name])
@@ -95,7 +104,7 @@ class Settings:
             PromptOptions.read(given),
             int(n),
             tuple(as_text_list("stop", given.one_of(STOP_STRINGS, ()))),
-            given.flag("include_stop_str_in_output"),
+            any(map(given.flag, INCLUDE_STOP)),
             given.flag("skip_special_tokens", default=True),
             schema,
             prompt_only=params.max_tokens == 1
@@ -104,6 +113,7 @@ class Settings:
             has_max_tokens=bool(limits),
             max_length=max_length,
             asks_for_watermark=params.watermark and bool(given.names_of("watermark")),
+            masks_nan=given.flag("remove_invalid_values"),
         )
 
     def params_for(self, prompt_len: int, default_max_tokens: int | None) -> SamplingParams:
@@ -114,7 +124,8 @@ class Settings:
             return self.params.replace(max_tokens=self.max_length - prompt_len)
         if self.has_max_tokens or default_max_tokens is None:
             return self.params
-        return self.params.replace(max_tokens=max(default_max_tokens, self.params.min_tokens))
+        least = max(self.params.min_tokens, self.params.min_length - prompt_len)
+        return self.params.replace(max_tokens=max(default_max_tokens, least))
 
 
 def _schema(given: MergedBody) -> str | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rich import box
@@ -149,6 +150,17 @@ def progress_bar(*, quiet: bool = False) -> Progress:
         transient=True,
         disable=quiet or not sys.stderr.isatty(),
     )
+
+
+@contextlib.contextmanager
+def json_results(*, wanted: bool) -> Iterator[list[dict[str, Any]]]:
+    """A list to fill. If JSON is wanted, what it holds is printed at the end, also after Ctrl-C."""
+    results: list[dict[str, Any]] = []
+    try:
+        yield results
+    finally:
+        if wanted and results:
+            print_json(results)
 
 
 def print_json(value: object) -> None:

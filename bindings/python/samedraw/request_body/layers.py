@@ -20,9 +20,9 @@ from samedraw.request_body import names
 
 _SUGGESTED = (*FIELDS, *names.RENAMED, *names.TRANSLATED, *names.REFUSED)
 _KNOWN = {*_SUGGESTED, *" ".join([names.FOR_THE_ENGINE, *names.IRRELEVANT.values()]).split()}
-_QUOTABLE = {*_KNOWN, *names.WRAPPERS, "text"}
-# Only a generation config has these. A model may add keys of its own to such a config.
-_CONFIG_KEYS = {"transformers_version", "_from_model_config", "bos_token_id", "pad_token_id"}
+_QUOTABLE = {*_KNOWN, *names.WRAPPERS}
+# transformers saves a generation config with these. A model may add keys of its own to one.
+_CONFIG_KEYS = {"transformers_version", "_from_model_config"}
 _TYPO_SIMILARITY = 0.85
 # Each is compared with every known name, to catch a misspelling.
 _MAX_FOREIGN_NAMES = 256
@@ -181,11 +181,6 @@ def as_text_list(name: str, value: object) -> list[str]:
     return list(value)
 
 
-def is_foreign(name: str) -> bool:
-    """Whether `name` is no field of a request, and no misspelling of a sampling parameter."""
-    return name not in _KNOWN and not _is_misspelling(name, FIELDS)
-
-
 def check_foreign_names(foreign: Collection[str], what: str) -> None:
     """Refuse more unknown names than can be checked for misspellings quickly."""
     if len(foreign) > _MAX_FOREIGN_NAMES:
@@ -194,17 +189,13 @@ def check_foreign_names(foreign: Collection[str], what: str) -> None:
         )
 
 
-def _is_misspelling(name: str, known: Iterable[str]) -> bool:
-    return bool(difflib.get_close_matches(name.lower(), known, n=1, cutoff=_TYPO_SIMILARITY))
-
-
 def _known_fields(layer: dict[str, Any]) -> dict[str, Any]:
-    is_config = not _CONFIG_KEYS.isdisjoint(layer)
+    is_config = not _CONFIG_KEYS.isdisjoint(layer) and layer.keys().isdisjoint(names.PROMPTS)
     unknown = [name for name in layer if name not in _KNOWN]
     if is_config:
         check_foreign_names(unknown, "the generation config")
     for name in unknown:
-        if not _is_models_own(str(name), is_config=is_config):
+        if not (is_config and _is_models_own(str(name))):
             nearest = difflib.get_close_matches(str(name).lower(), _SUGGESTED, n=1)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise ParameterError(f"unknown field {brief(name)}{hint}")
@@ -218,8 +209,8 @@ def _parsed(name: str, value: Any) -> Any:
     return from_json_text(value) if kind in _OTHER_COLLECTIONS else value
 
 
-def _is_models_own(name: str, *, is_config: bool) -> bool:
-    """Whether an unknown name is for a model's own code, as `user_token_id` is, and not a typo."""
+def _is_models_own(name: str) -> bool:
+    """Whether a config's unknown name is a model's own, as `user_token_id` is, and not a typo."""
     if name.endswith("_token_id"):
         return name + "s" not in _KNOWN
-    return is_config and not _is_misspelling(name, _SUGGESTED)
+    return not difflib.get_close_matches(name.lower(), _SUGGESTED, n=1, cutoff=_TYPO_SIMILARITY)

@@ -10,7 +10,7 @@ from typing import Any
 from samedraw._brief import brief
 
 # Objects whose fields are read as if they stood in the body itself.
-WRAPPERS = ("extra_body", "vllm_xargs", "extra_args")
+WRAPPERS = ("extra_body", "vllm_xargs", "extra_args", "sampling_params", "custom_params")
 
 RENAMED = {
     "max_completion_tokens": "max_tokens",
@@ -20,7 +20,9 @@ RENAMED = {
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "penalty_last_n",
+    "sampling_seed": "seed",
     "temp": "temperature",
+    "token_ids_logprob": "logprob_token_ids",
     "typ_p": "typical_p",
     "watermarking": "watermark",
 }
@@ -37,10 +39,12 @@ TRANSLATED = {
     "n_probs": "int",
     "penalize_nl": "bool",
     "post_sampling_probs": "bool",
+    "return_logprob": "bool",
     "samplers": "samplers",
     "sequence_bias": "sequence_bias",
     "suppress_tokens": "token_ids",
     "top_logprobs": "int",
+    "top_logprobs_num": "int",
 }
 OTHER_NAMES = (*RENAMED, *TRANSLATED)
 
@@ -48,10 +52,11 @@ OTHER_NAMES = (*RENAMED, *TRANSLATED)
 # or refuse each of them.
 FOR_THE_ENGINE = """
     add_generation_prompt add_special_tokens chat_template chat_template_kwargs
-    continue_final_message documents functions guided_whitespace_pattern include_reasoning
-    image_data include_stop_str_in_output input instructions lora max_length messages modalities
-    output_attentions output_hidden_states output_logits output_scores previous_response_id prompt
-    prompt_embeds reasoning reasoning_effort reasoning_format skip_special_tokens suffix tools
+    continue_final_message documents forced_decoder_ids functions guided_whitespace_pattern
+    image_data include_reasoning include_stop_str_in_output input input_ids instructions lora
+    lora_path max_length messages modalities no_stop_trim output_attentions output_hidden_states
+    output_logits output_scores previous_response_id prompt prompt_embeds reasoning
+    reasoning_effort reasoning_format remove_invalid_values skip_special_tokens suffix text tools
     truncate_prompt_tokens truncation truncation_side verbosity
 """
 
@@ -59,13 +64,14 @@ FOR_THE_ENGINE = """
 IRRELEVANT = {
     "transport and bookkeeping": """
         _commit_hash _from_model_config _original_object_hash api_key background id_slot
-        max_tool_calls metadata model priority request_id safety_identifier service_tier slot_id
-        store stream stream_options transformers_version trust_remote_code user
+        max_tool_calls metadata model priority request_id rid safety_identifier service_tier slot_id
+        store stream stream_interval stream_options transformers_version trust_remote_code user
     """,
     "the form of a server's reply": """
         detokenize output_kind parallel_tool_calls response_fields return_dict_in_generate
         return_legacy_cache return_progress return_token_ids return_tokens
-        return_tokens_as_token_ids spaces_between_special_tokens timings_per_token
+        return_text_in_logprobs return_tokens_as_token_ids spaces_between_special_tokens
+        timings_per_token
     """,
     "speed and memory": """
         assistant_confidence_threshold assistant_early_exit assistant_ensemble_weight
@@ -82,11 +88,11 @@ IRRELEVANT = {
         mirostat_tau mm_processor_kwargs n_discard n_keep num_beam_groups
     """,
     "ids that no draw uses": "bos_token_id decoder_start_token_id pad_token_id",
-    "samedraw always does this": "remove_invalid_values renormalize_logits",
+    "samedraw always does this": "renormalize_logits",
 }
 
 MISSING_CONTROLS = """
-    adaptive_target encoder_no_repeat_ngram_size encoder_repetition_penalty forced_decoder_ids
+    adaptive_target encoder_no_repeat_ngram_size encoder_repetition_penalty
     min_keep mirostat mirostat_mode smoothing_factor tfs tfs_z top_a watermarking_config
 """
 
@@ -96,29 +102,32 @@ _REFUSED = {
         "n n_cmpl best_of num_return_sequences"
     ),
     "text needs a tokenizer, so the engine matches it; stop_token_ids takes ids": (
-        "stop stop_strings n_indent"
+        "stop stop_strings stop_regex n_indent"
     ),
     "the engine turns it into a grammar_bitmask": (
         "response_format structured_outputs structural_tag grammar json_schema tool_choice "
-        "function_call guided_json guided_regex guided_choice guided_grammar"
+        "function_call guided_json guided_regex guided_choice guided_grammar regex ebnf"
     ),
     "it is a way of running the model, which is the engine's job": (
         "use_beam_search num_beams penalty_alpha dola_layers guidance_scale force_words_ids "
-        "constraints token_healing max_time t_max_predict_ms"
+        "constraints token_healing max_time t_max_predict_ms beam_width"
     ),
+    "prompt_logprobs and prompt_logprob_start ask for a prompt's scores": "logprob_start_len",
+    "a function is given as one of logits_processors": "custom_logit_processor",
     "samedraw does not have this control": MISSING_CONTROLS,
 }
 REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names.split()}
 
 # The values at which a field has no effect. For a field not listed here, they are the empty ones.
 _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "n_cmpl", "best_of", "num_return_sequences", "num_beams"), (1,)),
+    **dict.fromkeys(("n", "n_cmpl", "best_of", "num_return_sequences"), (1,)),
+    **dict.fromkeys(("num_beams", "beam_width"), (1,)),
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "tfs", "tfs_z"), (1,)),
     **dict.fromkeys(("tool_choice", "function_call", "reasoning_format"), ("none", "auto")),
     "response_format": ({}, {"type": "text"}),
     "min_keep": (0, 1),
     "t_max_predict_ms": (0, -1),
-    "adaptive_target": (-1,),
+    **dict.fromkeys(("adaptive_target", "logprob_start_len"), (-1,)),
     "include_reasoning": (True,),
     "modalities": ([], ["text"]),
     "truncation": ("disabled",),
@@ -130,6 +139,8 @@ _EMPTY_VALUES: tuple[Any, ...] = (0, "", [], (), {})
 TENSOR_OUTPUTS = ("output_attentions", "output_hidden_states", "output_logits", "output_scores")
 COMPLETIONS = ("n", "num_return_sequences", "n_cmpl")
 STOP_STRINGS = ("stop", "stop_strings")
+INCLUDE_STOP = ("include_stop_str_in_output", "no_stop_trim")
+PROMPTS = ("prompt", "text", "messages", "input", "input_ids")
 SCHEMAS = ("json_schema", "guided_json", "response_format", "structured_outputs")
 
 # The names of one setting. A layer that has any of them hides all of them in the layers below.
@@ -138,7 +149,7 @@ SYNONYMS = [
         (field, *(name for name in RENAMED if RENAMED[name] == field))
         for field in dict.fromkeys(RENAMED.values())
     ),
-    ("logprobs", "top_logprobs", "n_probs"),
+    ("logprobs", "top_logprobs", "n_probs", "return_logprob", "top_logprobs_num"),
     ("logprobs_mode", "post_sampling_probs"),
     ("bad_words_token_ids", "bad_words_ids"),
     ("logit_bias", "sequence_bias"),
@@ -146,6 +157,7 @@ SYNONYMS = [
     ("reasoning_effort", "reasoning"),
     COMPLETIONS,
     STOP_STRINGS,
+    INCLUDE_STOP,
     SCHEMAS,
 ]
 

@@ -1,6 +1,6 @@
 """Read the sampling fields of a request body or a generation config.
 
-OpenAI, vLLM, llama-server and transformers each have their own names. This module only
+OpenAI, vLLM, SGLang, llama-server and transformers each have their own names. This module only
 translates them; `SamplingParams` checks the values.
 """
 
@@ -9,16 +9,19 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from samedraw._brief import brief
+from samedraw._codec import Codec
 from samedraw.errors import LimitError, ParameterError, ParameterTypeError
 from samedraw.fields import FIELDS
 from samedraw.request_body import names
 from samedraw.request_body.layers import MergedBody, as_text_list, set_once
 from samedraw.request_body.names import refusal
-from samedraw.text import Codec
 
 # Below the probability of any row's top token, so a filter with this mass keeps one token.
 _LEAST_MASS = 1e-9
@@ -26,6 +29,8 @@ _LEAST_MASS = 1e-9
 _MAX_TEXTS = 10_000
 _MAX_CHARACTERS = 200_000
 _MAX_BREAKERS = 128  # Each is looked for in the whole vocabulary.
+_TOKEN_ID = re.compile("0|-?[1-9][0-9]{0,99}")  # As a key of JSON. Any other key is text.
+_LLAMA_NO_SEED = 2**32 - 1  # llama.cpp's -1, which its servers and clients write unsigned.
 _RESPONSES_LOGPROBS = "message.output_text.logprobs"
 
 
@@ -110,8 +115,14 @@ def _read_special_values(given: MergedBody, fields: dict[str, Any]) -> None:
         del fields["top_n_sigma"]
     if number("dry_base") < 1 and not fields.get("dry_multiplier"):
         del fields["dry_base"]
+    if number("seed") == _LLAMA_NO_SEED:
+        fields["seed"] = -1
     if number("thinking_token_budget") == -1:
         fields["thinking_token_budget"] = None
+    if "min_new_tokens" in given and not given.overrides("min_length", "min_new_tokens"):
+        fields.pop("min_length", None)  # As in transformers.
+    if isinstance(forced := fields.get("forced_eos_token_id"), list) and len(forced) <= 1:
+        fields["forced_eos_token_id"] = next(iter(forced), None)
     for name in ("top_p", "typical_p"):
         if number(name) == 0:
             fields[name] = _LEAST_MASS
@@ -125,9 +136,11 @@ def _read_logprobs(given: MergedBody, fields: dict[str, Any]) -> None:
         raise ParameterError(
             f"top_logprobs={brief(top)} needs logprobs to be true, but it is false"
         )
-    for name in ("top_logprobs", "n_probs"):
+    for name in ("top_logprobs", "n_probs", "top_logprobs_num"):
         if given.get(name):
             set_once(fields, "logprobs", given[name], name)
+    if given.flag("return_logprob"):
+        fields.setdefault("logprobs", 0)
     is_included = _RESPONSES_LOGPROBS in as_text_list("include", given.get("include") or ())
     if asked is True or (is_included and (asked is None or given.overrides("include", "logprobs"))):
         fields.setdefault("logprobs", 0)
@@ -155,17 +168,41 @@ def _read_bias(given: MergedBody, fields: dict[str, Any], codec: Codec | None) -
         if not isinstance(sequence, list | tuple) or len(sequence) != 1:
             raise refusal("sequence_bias", sequence, "only sequences of one token can be biased")
         pairs.append((sequence[0], bias))
-    pairs = [(_number_or_text(key), bias) for key, bias in pairs]
+    # llama-server bans with false.
+    pairs = [(_number_or_text(key), -math.inf if bias is False else bias) for key, bias in pairs]
     if codec is not None:
         _check_texts("logit_bias", [key for key, _ in pairs if isinstance(key, str)])
-    biases: dict[Any, Any] = {}
+    biases: dict[int, Any] = {}
     for key, bias in pairs:
-        for token_id in _biased_ids(key, codec):
-            if token_id in biases:
+        if not isinstance(key, str):
+            if (token_id := _bias_id(key)) in biases:
                 raise ParameterError(f"logit_bias names token {token_id} twice")
-            biases[token_id] = -math.inf if bias is False else bias  # llama-server bans with false.
+            biases[token_id] = bias
+    for key, bias in pairs:
+        if isinstance(key, str):  # llama-server biases each token of a text, and biases add up.
+            for token_id in _text_ids(key, codec):
+                biases[token_id] = _sum(biases.get(token_id, 0), bias)
     if biases:
         fields["logit_bias"] = biases
+
+
+def _bias_id(key: Any) -> int:
+    if isinstance(key, list | dict):
+        raise ParameterError(f"logit_bias keys must be token ids, got {brief(key)}")
+    return _token_id("logit_bias", key)
+
+
+def _text_ids(text: str, codec: Codec | None) -> set[int]:
+    if codec is None or not (token_ids := codec.encode_inside(text)):
+        raise ParameterError(f"logit_bias keys must be token ids, got {brief(text)}")
+    return set(token_ids)
+
+
+def _sum(*biases: Any) -> Any:
+    for bias in biases:
+        if type(bias) is bool or not isinstance(bias, int | float) or not abs(bias) < 2**128:
+            return bias  # A ban stays one, and `SamplingParams` refuses what is no number.
+    return sum(biases)
 
 
 def _token_id(field: str, value: Any) -> int:
@@ -186,24 +223,16 @@ def _token_id(field: str, value: Any) -> int:
 def _check_texts(name: str, texts: Collection[str], most: int = _MAX_TEXTS) -> None:
     if len(texts) > most:
         raise LimitError(f"{name} has {len(texts)} texts, but the limit is {most}")
-    if (size := sum(map(len, texts))) > _MAX_CHARACTERS:
+    if (size := sum(map(len, texts))) <= _MAX_CHARACTERS:
+        # A tokenizer that normalises makes up to 18 characters of one.
+        counts = Counter(itertools.chain.from_iterable(texts))
+        size = sum(n * len(unicodedata.normalize("NFKC", letter)) for letter, n in counts.items())
+    if size > _MAX_CHARACTERS:
         raise LimitError(f"{name} has {size} characters, but the limit is {_MAX_CHARACTERS}")
 
 
 def _number_or_text(key: Any) -> Any:
-    try:
-        return int(key) if isinstance(key, str) else key
-    except ValueError:
-        return key
-
-
-def _biased_ids(key: Any, codec: Codec | None) -> set[int]:
-    if not isinstance(key, str | list | dict):
-        return {_token_id("logit_bias", key)}
-    # llama-server takes text too, and biases each of its tokens.
-    if codec is not None and isinstance(key, str) and (ids := codec.encode_inside(key)):
-        return set(ids)
-    raise ParameterError(f"logit_bias keys must be token ids, got {brief(key)}")
+    return int(key) if isinstance(key, str) and _TOKEN_ID.fullmatch(key) else key
 
 
 def _listed(source: Mapping[str, Any], name: str) -> list[Any]:
@@ -295,8 +324,9 @@ def _read_samplers(given: MergedBody, fields: dict[str, Any]) -> None:
             raise refusal("samplers", given["samplers"], f"{name} always runs before the filters")
     for name, sampler in _LLAMA_SAMPLERS.items():
         if name not in chain:
-            # None, so that they are off even where the caller has other settings underneath.
-            fields |= {s: None for s in sampler.switches if not given.overrides(s, "samplers")}
+            # Stated, so that they are off even where the caller has other settings underneath.
+            off = (switch for switch in sampler.switches if not given.overrides(switch, "samplers"))
+            fields |= {switch: FIELDS[switch].default for switch in off}
     if given.overrides("samplers", "filter_order"):
         del fields["filter_order"]
     if order and not given.overrides("filter_order", "samplers"):

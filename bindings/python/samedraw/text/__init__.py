@@ -1,6 +1,6 @@
 """Converts between text and token ids in context, for the command and the engine adapters."""
 
-from samedraw.text.codec import Codec
+from samedraw._codec import Codec
 from samedraw.text.detokenizer import Detokenizer
 from samedraw.text.thinking import ThinkingMarkers
 

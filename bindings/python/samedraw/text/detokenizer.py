@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from samedraw._brief import brief
-from samedraw.text.codec import REPLACEMENT, Codec
+from samedraw._codec import REPLACEMENT, Codec
 
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
@@ -19,7 +19,8 @@ class Detokenizer:
     Args:
         tokenizer: A transformers tokenizer, or its `Codec`.
         prompt_token_ids: What the output continues.
-        stop: Texts that end the output. One may span tokens, or spell a special token.
+        stop: Texts that end the output. One may span tokens, or spell a special token. The
+            first to be complete wins, and of two that end together, the one that is listed first.
         min_tokens: A stop string that is complete within this many tokens is ignored.
         include_stop: Whether the text keeps the stop string.
         skip_special_tokens: Whether it leaves special tokens out.
@@ -40,6 +41,7 @@ class Detokenizer:
         stops = [stop] if isinstance(stop, str) else list(stop)
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"stop must be text or a list of texts, none empty, got {brief(stop)}")
+        self._ranks = {text: rank for rank, text in enumerate(dict.fromkeys(stops))}
         self._codec = Codec.of(tokenizer)
         self._decoder = _Decoder(self._codec, [int(i) for i in prompt_token_ids])
         self._tokens_before_stops = min_tokens
@@ -112,7 +114,7 @@ class Detokenizer:
             for start, end, stop in self._with_specials.matches(specials_searched)
         ]
         if found:
-            start, end, self.stop_string = min(found)
+            start, end, self.stop_string = min(found, key=lambda m: (m[1], self._ranks[m[2]]))
             self._held = self._held[: self._in_held(end if self._include_stop else start)]
 
     def _in_held(self, position: int) -> int:

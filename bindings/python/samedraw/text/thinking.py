@@ -6,14 +6,22 @@ import bisect
 import functools
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from samedraw.text.codec import Codec
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from samedraw._codec import Codec
+from samedraw.errors import ParameterError
+from samedraw.params import SamplingParams
 
-    from samedraw.params import SamplingParams
+
+def needs_markers(params: SamplingParams) -> str | None:
+    """The name of a control in `params` that acts on a model's thinking, if there is one."""
+    if params.thinking_params:
+        return "thinking_params"
+    if (params.repetition_detection or {}).get("end_thinking"):
+        return "end_thinking"
+    return None if params.thinking_token_budget is None else "thinking_token_budget"
 
 
 class ThinkingMarkers:
@@ -48,8 +56,10 @@ class ThinkingMarkers:
 
     def applied_to(self, params: SamplingParams) -> SamplingParams:
         """Return the parameters to add to a runner that was made with `runner_options`."""
-        if params.thinking_token_budget is None or self.runner_options:
+        if self.runner_options or (control := needs_markers(params)) is None:
             return params
+        if params.thinking_token_budget is None or control != "thinking_token_budget":
+            raise ParameterError(f"{control} needs thinking markers that are each an added token")
         processor = functools.partial(self._close, params.thinking_token_budget)
         return params.replace(
             thinking_token_budget=None,
