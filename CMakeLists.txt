@@ -91,7 +91,6 @@ endif()
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 include(cmake/dp.cmake)
-include(cmake/compat.cmake)
 include(cmake/install.cmake)
 
 if(SAMEDRAW_PYTHON)

@@ -5,6 +5,8 @@ VENV ?= .venv
 BUILD ?= build/dev
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start many processes, and each would otherwise compile torch's modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(shell command -v uv),)
 INSTALL := $(BIN)/python -m pip install
@@ -14,7 +16,7 @@ endif
 
 CXX_FILES = $(wildcard $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu'))
 
-.PHONY: build demo demo-build demo-gpu test test-sass test-vllm test-sglang lint format bench clean
+.PHONY: build demo demo-build demo-gpu test test-rules test-sass test-vllm test-sglang lint lint-quick format bench clean
 
 $(VENV)/installed: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -43,7 +45,12 @@ demo-gpu: build
 test: build
 	cmake --build $(BUILD)
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
+
+# The quick loop for a change to a rule. With -S, Python passes over what `build` installed.
+RULE_TESTS ?= tests/sampling tests/runner/test_golden.py
+test-rules: demo-build
+	PYTHONPATH=build/demo:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S -m pytest -q $(RULE_TESTS)
 
 # The part of `test` that runs the machine code. It fails, and says why, where that cannot run.
 test-sass: build
@@ -58,13 +65,16 @@ test-vllm:
 test-sglang:
 	PYTHON=$(PYTHON) ci/sglang $(PARTS)
 
-lint: build
+lint: lint-quick build
+	$(BIN)/python ci/tidy.py $(BUILD)
+
+# All of `lint` that needs no build.
+lint-quick: $(VENV)/installed
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python ci/write_reference.py --check
-	$(BIN)/python ci/tidy.py $(BUILD)
 
 format: $(VENV)/installed
 	$(BIN)/clang-format -i $(CXX_FILES)

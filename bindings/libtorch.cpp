@@ -11,30 +11,6 @@
 namespace samedraw::python {
 namespace {
 
-// The layouts of DLManagedTensorVersioned and DLPackExchangeAPI.
-struct DlVersion {
-  std::uint32_t major = 1;
-  std::uint32_t minor = 0;
-};
-
-struct DlManagedTensor {
-  DlVersion version;
-  void* context;
-  void (*drop)(DlManagedTensor*);
-  std::uint64_t flags;
-  DlTensor tensor;
-};
-
-struct DlExchange {
-  DlVersion version;
-  const DlExchange* older;
-  void* allocate;
-  void* managed_from_python;
-  int (*managed_to_python)(DlManagedTensor*, PyObject** tensor);
-  int (*describe)(PyObject* tensor, DlTensor*);
-  void* current_stream;
-};
-
 template <class... Arguments>
 class Function {
  public:
@@ -68,7 +44,7 @@ struct CudaFunctions {
 struct Torch {
   py::module_ module = py::module_::import("torch");
   py::object tensor_type = module.attr("Tensor");
-  const DlExchange* exchange = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
+  const DLPackExchangeAPI* exchange = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__"));
   void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   std::optional<CudaFunctions> cuda;
 
@@ -131,12 +107,12 @@ void define_next_result() {
   Function<Handle, Text, Kernel>(from, "aoti_torch_library_impl")(kernels, "_next_result", kernel);
 }
 
-// A tensor that `DlManagedTensor` lends to torch.
+// A tensor that DLPack lends to torch.
 struct Loan {
   Buffer buffer;
   std::array<std::int64_t, 2> shape;
   std::array<std::int64_t, 2> strides;
-  DlManagedTensor managed{};
+  DLManagedTensorVersioned managed{};
 };
 
 // The device guard cannot be asked, since FakeTensorMode leaves one that pretends to have a GPU.
@@ -153,8 +129,8 @@ bool has_gpu(Device device) {
 
 void load_torch() {
   auto loaded = std::make_unique<Torch>();
-  while (loaded->exchange != nullptr && loaded->exchange->version.major != 1)
-    loaded->exchange = loaded->exchange->older;
+  while (loaded->exchange != nullptr && loaded->exchange->header.version.major != 1)
+    loaded->exchange = reinterpret_cast<DLPackExchangeAPI*>(loaded->exchange->header.prev_api);
   if (loaded->exchange == nullptr) throw py::import_error("this torch lacks DLPack 1");
   if (void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD))
     loaded->cuda = CudaFunctions{library};
@@ -164,14 +140,15 @@ void load_torch() {
 
 py::handle tensor_type() { return torch->tensor_type; }
 
-DlTensor describe(py::handle tensor) {
-  DlTensor found{};
-  if (torch->exchange->describe(tensor.ptr(), &found) != 0) throw py::error_already_set();
-  found.data += std::exchange(found.byte_offset, 0);
+DLTensor describe(py::handle tensor) {
+  DLTensor found{};
+  if (torch->exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &found) != 0)
+    throw py::error_already_set();
+  found.data = static_cast<std::byte*>(found.data) + std::exchange(found.byte_offset, 0);
   return found;
 }
 
-py::object tensor_over(const Buffer& buffer, void* data, DlType type,
+py::object tensor_over(const Buffer& buffer, void* data, DLDataType type,
                        std::span<const std::int64_t> shape, Device device) {
   const std::array<std::int64_t, 2> strides = {shape.size() == 2 ? shape[1] : 1, 1};
   const auto* owner = std::get_deleter<TensorOwner>(buffer);
@@ -184,19 +161,23 @@ py::object tensor_over(const Buffer& buffer, void* data, DlType type,
     return take(type == kFloat32);
   }
   auto* loan = new Loan{buffer, {shape.front(), shape.back()}, strides};
-  loan->managed.context = loan;
-  loan->managed.drop = [](DlManagedTensor* self) { delete static_cast<Loan*>(self->context); };
-  loan->managed.tensor = {static_cast<std::byte*>(data),
-                          DlDevice::of(device),
-                          static_cast<int>(shape.size()),
-                          type,
-                          loan->shape.data(),
-                          loan->strides.data(),
-                          0};
-  PyObject* tensor = nullptr;
-  if (torch->exchange->managed_to_python(&loan->managed, &tensor) != 0)
+  const bool on_cpu = device.kind == Device::Kind::cpu;
+  loan->managed = {
+      .version = {1, 0},
+      .manager_ctx = loan,
+      .deleter = [](auto* self) { delete static_cast<Loan*>(self->manager_ctx); },
+      .flags = 0,
+      .dl_tensor = {.data = data,
+                    .device = on_cpu ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, device.index},
+                    .ndim = static_cast<int>(shape.size()),
+                    .dtype = type,
+                    .shape = loan->shape.data(),
+                    .strides = loan->strides.data(),
+                    .byte_offset = 0}};
+  void* tensor = nullptr;
+  if (torch->exchange->managed_tensor_to_py_object_no_sync(&loan->managed, &tensor) != 0)
     throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(tensor);
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(tensor));
 }
 
 Buffer torch_memory(Device device, std::size_t bytes) {

@@ -2,6 +2,7 @@
 // They are looked up in the loaded torch, so building needs neither its headers nor its libraries.
 #pragma once
 
+#include <dlpack.h>
 #include <pybind11/pybind11.h>
 
 #include <span>
@@ -16,54 +17,24 @@ namespace py = pybind11;
 void load_torch();
 py::handle tensor_type();
 
-// These three have the layouts of DLPack 1's DLDevice, DLDataType and DLTensor.
-struct DlDevice {
-  enum class Kind : std::int32_t { cpu = 1, cuda = 2 };  // NOLINT(performance-enum-size)
+inline constexpr DLDataType kByte{kDLUInt, 8, 1};
+inline constexpr DLDataType kInt32{kDLInt, 32, 1};
+inline constexpr DLDataType kInt64{kDLInt, 64, 1};
+inline constexpr DLDataType kFloat32{kDLFloat, 32, 1};
+inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
+inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 
-  Kind kind;
-  std::int32_t index;
-
-  static DlDevice of(Device device) {
-    if (device.kind == Device::Kind::cpu) return {Kind::cpu, 0};
-    return {Kind::cuda, device.index};
-  }
-  bool operator==(const DlDevice&) const = default;
-};
-
-struct DlType {
-  enum class Kind : std::uint8_t { integer = 0, unsigned_integer = 1, floating = 2, bfloat = 4 };
-
-  Kind kind;
-  std::uint8_t bits;
-  std::uint16_t lanes = 1;
-
-  [[nodiscard]] int bytes() const { return bits * lanes / 8; }
-  bool operator==(const DlType&) const = default;
-};
-
-struct DlTensor {
-  std::byte* data;
-  DlDevice device;
-  std::int32_t dimensions;
-  DlType type;
-  const std::int64_t* shape;
-  const std::int64_t* strides;
-  std::uint64_t byte_offset;
-};
-
-inline constexpr DlType kByte{DlType::Kind::unsigned_integer, 8};
-inline constexpr DlType kInt32{DlType::Kind::integer, 32};
-inline constexpr DlType kInt64{DlType::Kind::integer, 64};
-inline constexpr DlType kFloat32{DlType::Kind::floating, 32};
-inline constexpr DlType kFloat16{DlType::Kind::floating, 16};
-inline constexpr DlType kBFloat16{DlType::Kind::bfloat, 16};
+inline bool operator==(DLDataType a, DLDataType b) {
+  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
+inline int element_bytes(DLDataType type) { return type.bits * type.lanes / 8; }
 
 // It is valid until the tensor is changed, and its `byte_offset` is 0. Raises if DLPack cannot
 // describe the tensor.
-DlTensor describe(py::handle tensor);
+DLTensor describe(py::handle tensor);
 
 // A contiguous tensor of one or two dimensions over part of `buffer`, which it keeps alive.
-py::object tensor_over(const Buffer& buffer, void* data, DlType type,
+py::object tensor_over(const Buffer& buffer, void* data, DLDataType type,
                        std::span<const std::int64_t> shape, Device device);
 
 // The functions below need no GIL.

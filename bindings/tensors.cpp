@@ -35,9 +35,9 @@ bool is_negated(py::handle tensor) {
 }
 
 // How many elements lie from the first to the end of the last.
-std::int64_t extent_of(const DlTensor& tensor) {
+std::int64_t extent_of(const DLTensor& tensor) {
   std::int64_t last = 0;
-  for (int i = 0; i < tensor.dimensions; ++i) {
+  for (int i = 0; i < tensor.ndim; ++i) {
     if (tensor.shape[i] == 0) return 0;
     last += (tensor.shape[i] - 1) * tensor.strides[i];
   }
@@ -46,15 +46,15 @@ std::int64_t extent_of(const DlTensor& tensor) {
 
 // Empty unless the tensor's storage has memory for all its elements. A wrapper subclass has none,
 // though it may give a size and a device, and a slice of one even has a pointer that is not null.
-std::optional<DlTensor> in_own_memory(py::handle tensor) {
+std::optional<DLTensor> in_own_memory(py::handle tensor) {
   static const Method size_of("nbytes");
   if (!py::type::handle_of(tensor).is(tensor_type()) && in_python("is_hollow")(tensor).cast<bool>())
     return {};
   try {
-    const DlTensor found = describe(tensor);
+    const DLTensor found = describe(tensor);
     const py::object storage = storage_of(tensor);
     const auto start = address_of(storage).cast<std::uintptr_t>();
-    const std::int64_t bytes = extent_of(found) * found.type.bytes();
+    const std::int64_t bytes = extent_of(found) * element_bytes(found.dtype);
     const std::uintptr_t end = reinterpret_cast<std::uintptr_t>(found.data) + bytes;
     if (bytes > 0 && (start == 0 || end > start + size_of(storage).cast<std::size_t>())) return {};
     return found;
@@ -64,10 +64,10 @@ std::optional<DlTensor> in_own_memory(py::handle tensor) {
   }
 }
 
-Held<DlTensor> held(py::object tensor) { return {describe(tensor), std::move(tensor)}; }
+Held<DLTensor> held(py::object tensor) { return {describe(tensor), std::move(tensor)}; }
 
-Held<DlTensor> readable(py::handle tensor, const char* name) {
-  if (const std::optional<DlTensor> found = in_own_memory(tensor))
+Held<DLTensor> readable(py::handle tensor, const char* name) {
+  if (const std::optional<DLTensor> found = in_own_memory(tensor))
     return {*found, py::reinterpret_borrow<py::object>(tensor)};
   const py::object inner = in_python("values_of")(tensor);
   if (is_tensor(inner)) return readable(inner, name);
@@ -77,18 +77,18 @@ Held<DlTensor> readable(py::handle tensor, const char* name) {
   Name{name}.refuse_value(problem);
 }
 
-Held<DlTensor> matrix_from(py::handle object, const char* name, Device device) {
+Held<DLTensor> matrix_from(py::handle object, const char* name, Device device) {
   if (!is_tensor(object))
     throw py::type_error(
         concat(name, " must be a torch.Tensor, got ", Py_TYPE(object.ptr())->tp_name));
-  Held<DlTensor> matrix = readable(object, name);
-  if (matrix.view.dimensions != 2) {
+  Held<DLTensor> matrix = readable(object, name);
+  if (matrix.view.ndim != 2) {
     refuse(name, " must have 2 dimensions, got shape ",
            std::string(py::str(py::list(matrix.tensor.attr("shape")))));
   }
-  const DlDevice wanted = DlDevice::of(device);
-  const DlDevice& given = matrix.view.device;
-  if (given.kind != wanted.kind || (given.kind != DlDevice::Kind::cpu && given != wanted)) {
+  const auto [kind, index] = matrix.view.device;
+  if (device.kind == Device::Kind::cpu ? kind != kDLCPU
+                                       : kind != kDLCUDA || index != device.index) {
     refuse(name, " is on device ", text_of(matrix.tensor, "device"), ", but the runner is on ",
            device.name());
   }
@@ -96,7 +96,7 @@ Held<DlTensor> matrix_from(py::handle object, const char* name, Device device) {
 }
 
 // The matrix itself if each of its rows is a plain array of its own, or all are one; else a copy.
-Held<DlTensor> with_plain_rows(Held<DlTensor> matrix) {
+Held<DLTensor> with_plain_rows(Held<DLTensor> matrix) {
   const std::int64_t* shape = matrix.view.shape;
   const std::int64_t* strides = matrix.view.strides;
   const bool overlapping = shape[0] > 1 && strides[0] != 0 && strides[0] < shape[1];
@@ -128,27 +128,26 @@ py::object plain_tensor(py::handle object, const char* name) {
 }
 
 std::optional<Held<IntArray>> int_array_from(py::handle tensor, const char* name) {
-  Held<DlTensor> given = readable(tensor, name);
-  const DlType type = given.view.type;
-  const bool is_signed = type.kind == DlType::Kind::integer;
-  if (given.view.dimensions != 1 || !(is_signed || type.kind == DlType::Kind::unsigned_integer))
-    return {};
-  if (given.view.device.kind != DlDevice::Kind::cpu || is_negated(given.tensor))
+  Held<DLTensor> given = readable(tensor, name);
+  const DLDataType type = given.view.dtype;
+  const bool is_signed = type.code == kDLInt;
+  if (given.view.ndim != 1 || !(is_signed || type.code == kDLUInt)) return {};
+  if (given.view.device.device_type != kDLCPU || is_negated(given.tensor))
     given = held(in_python("on_host")(given.tensor));
-  const DlTensor& host = given.view;
-  return Held<IntArray>{
-      {host.data, host.shape[0], host.strides[0] * type.bytes(), type.bytes(), is_signed},
-      std::move(given.tensor)};
+  const DLTensor& host = given.view;
+  return Held<IntArray>{{static_cast<const std::byte*>(host.data), host.shape[0],
+                         host.strides[0] * element_bytes(type), element_bytes(type), is_signed},
+                        std::move(given.tensor)};
 }
 
 Held<Logits> logits_from(py::handle object, Device device, int vocab_size) {
-  Held<DlTensor> given = matrix_from(object, "logits", device);
+  Held<DLTensor> given = matrix_from(object, "logits", device);
   DType dtype = DType::float32;
-  if (given.view.type == kBFloat16) {
+  if (given.view.dtype == kBFloat16) {
     dtype = DType::bfloat16;
-  } else if (given.view.type == kFloat16) {
+  } else if (given.view.dtype == kFloat16) {
     dtype = DType::float16;
-  } else if (given.view.type != kFloat32) {
+  } else if (given.view.dtype != kFloat32) {
     throw py::type_error("logits must have dtype float32, bfloat16 or float16, got " +
                          text_of(object, "dtype"));
   }
@@ -160,27 +159,27 @@ Held<Logits> logits_from(py::handle object, Device device, int vocab_size) {
 
 Held<IntMatrix> ints_from(py::handle object, const char* name, Device device, bool token_ids) {
   if (object.is_none()) return {};
-  Held<DlTensor> given = matrix_from(object, name, device);
-  if (token_ids && given.view.type == kInt64) given = held(in_python("narrowed")(given.tensor));
-  if (given.view.type != kInt32) {
+  Held<DLTensor> given = matrix_from(object, name, device);
+  if (token_ids && given.view.dtype == kInt64) given = held(in_python("narrowed")(given.tensor));
+  if (given.view.dtype != kInt32) {
     throw py::type_error(concat(name, " must have dtype int32", token_ids ? " or int64" : "",
                                 ", got ", text_of(object, "dtype")));
   }
   auto [rows, tensor] = with_plain_rows(std::move(given));
-  return {{reinterpret_cast<const std::int32_t*>(rows.data), rows.shape[0], rows.shape[1],
-           rows.strides[0]},
-          std::move(tensor)};
+  return {
+      {static_cast<const std::int32_t*>(rows.data), rows.shape[0], rows.shape[1], rows.strides[0]},
+      std::move(tensor)};
 }
 
 std::span<std::byte> bytes_of(py::handle tensor, std::size_t width) {
   if (tensor.is_none()) return {};
   if (!is_tensor(tensor)) throw py::type_error("expected a tensor");
-  const std::optional<DlTensor> given = in_own_memory(tensor);
+  const std::optional<DLTensor> given = in_own_memory(tensor);
   if (!given || !tensor.attr("is_contiguous")().cast<bool>() || is_negated(tensor) ||
-      std::cmp_not_equal(given->type.bytes(), width)) {
+      std::cmp_not_equal(element_bytes(given->dtype), width)) {
     refuse("expected a contiguous tensor with elements of ", width, " bytes");
   }
-  return {given->data, extent_of(*given) * width};
+  return {static_cast<std::byte*>(given->data), extent_of(*given) * width};
 }
 
 std::int64_t columns_of(const Held<Logits>& logits) { return describe(logits.tensor).shape[1]; }

@@ -3,16 +3,14 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(compat_folder ${CMAKE_INSTALL_INCLUDEDIR}/samedraw/compat)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/samedraw)
 
 install(TARGETS samedraw EXPORT samedraw COMPONENT cpp
-  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${compat_folder})
+  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 if(TARGET samedraw_nccl)
   install(TARGETS samedraw_nccl EXPORT samedraw COMPONENT cpp)
 endif()
 install(DIRECTORY include/samedraw TYPE INCLUDE COMPONENT cpp)
-install(DIRECTORY ${SAMEDRAW_COMPAT_DIR}/ DESTINATION ${compat_folder} COMPONENT cpp)
 install(EXPORT samedraw FILE samedraw-targets.cmake NAMESPACE samedraw::
   DESTINATION ${package_folder} COMPONENT cpp)
 

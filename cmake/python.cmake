@@ -19,6 +19,9 @@ endfunction()
 
 # torch's copy of the headers serves on a machine where nothing can be installed.
 find_python_package(PYBIND11_DIR pybind11 torch)
+find_python_package(dlpack_package tvm_ffi torch)
+find_path(DLPACK_DIR dlpack.h PATHS ${dlpack_package}/include PATH_SUFFIXES dlpack ATen
+  NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 # These do not link to the library, which would make them wait for nvcc before they compile.
 add_library(samedraw_bindings OBJECT
@@ -40,7 +43,7 @@ add_library(samedraw_bindings OBJECT
   bindings/token_ids.cpp
   bindings/values.cpp
   bindings/watermark.cpp)
-target_include_directories(samedraw_bindings SYSTEM PRIVATE ${PYBIND11_DIR}/include)
+target_include_directories(samedraw_bindings SYSTEM PRIVATE ${PYBIND11_DIR}/include ${DLPACK_DIR})
 target_compile_definitions(samedraw_bindings PRIVATE SAMEDRAW_VERSION="${PROJECT_VERSION}")
 target_compile_options(samedraw_bindings PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(samedraw_bindings PRIVATE Python::Module)

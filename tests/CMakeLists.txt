@@ -67,10 +67,8 @@ add_executable(engine_loop ${PROJECT_SOURCE_DIR}/examples/engine_loop.cpp)
 target_link_libraries(engine_loop PRIVATE samedraw)
 add_test(NAME Examples.TheEngineLoopRuns COMMAND engine_loop)
 if(SAMEDRAW_PYTHON)
-  # ci/install builds and runs these. Here they are only listed, for clang-tidy.
-  file(GLOB sources install/released/*.cpp)
-  add_library(user_programs OBJECT EXCLUDE_FROM_ALL ../examples/libtorch_step.cpp ${sources})
-  target_include_directories(user_programs PRIVATE ${SAMEDRAW_COMPAT_DIR})
+  # ci/install builds and runs this. Here it is only listed, for clang-tidy.
+  add_library(user_programs OBJECT EXCLUDE_FROM_ALL ../examples/libtorch_step.cpp)
   find_python_package(torch_dir torch)
   target_include_directories(user_programs SYSTEM PRIVATE
     ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include)

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(user LANGUAGES CXX)
 
-find_package(samedraw 0.1 REQUIRED)
+find_package(samedraw 0.3 REQUIRED)
 link_libraries(samedraw::samedraw)
 
 # TORCH_DIR is the folder of the torch package or of libtorch. find_package(Torch) serves as well,
@@ -14,12 +14,6 @@ target_include_directories(torch SYSTEM INTERFACE
 target_link_directories(torch INTERFACE ${TORCH_DIR}/lib)
 target_link_libraries(torch INTERFACE c10 torch_cpu OpenMP::OpenMP_CXX)
 
-# released/ has the examples as they were in 0.1.0.
-foreach(folder examples released)
-  add_executable(${folder}_engine_loop ${folder}/engine_loop.cpp)
-  add_executable(${folder}_libtorch_step ${folder}/libtorch_step.cpp)
-  target_link_libraries(${folder}_libtorch_step PRIVATE torch)
-endforeach()
-
-add_executable(released_headers released/headers.cpp)
-target_link_libraries(released_headers PRIVATE torch)
+add_executable(engine_loop examples/engine_loop.cpp)
+add_executable(libtorch_step examples/libtorch_step.cpp)
+target_link_libraries(libtorch_step PRIVATE torch)
