@@ -1,17 +1,18 @@
 """The transformers adapter follows a generation config as transformers' own loop does."""
 
 import copy
+import functools
 import subprocess
 import sys
 
 import pytest
 import torch
 
+import samedraw
 from samedraw import SamplingParams
 from tiny_generation import EOS, FULL, INPUT_IDS, INPUTS, PAD, VOCAB, ours, theirs
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:sampling_params replaces")
 
 
 def shift_even_tokens(input_ids, scores):
@@ -31,13 +32,28 @@ def shift_even_tokens(input_ids, scores):
         {"bad_words_ids": [[i] for i in range(40, 90)], "forced_eos_token_id": EOS},
         {"logits_processor": [shift_even_tokens], "repetition_penalty": 1.8},
         {"prefix_allowed_tokens_fn": lambda row, ids: [10 + row, 30, 31]},
+        {"sequence_bias": [[[20], 3.0]], "repetition_penalty": 1.8},
+        {"begin_suppress_tokens": list(range(50)), "exponential_decay_length_penalty": (2, 1.5)},
+        {"watermarking_config": transformers.WatermarkingConfig(), "repetition_penalty": 1.3},
         {"use_cache": False},
         {"cache_implementation": "static"},
     ],
     ids=lambda config: "+".join(config) or "plain",
 )
 def test_greedy_sequences_equal_transformers(model, config):
-    assert torch.equal(ours(model, **config), theirs(model, **config))
+    expected = theirs(model, **config, **FULL)
+    assert torch.equal(ours(model, **config), expected.sequences)
+    # Asking for logprobs changes no token, and they are the model's own, whatever processors ran.
+    got = ours(
+        model, sampling_params=SamplingParams(logprobs=2, return_entropy=True), **config, **FULL
+    )
+    assert torch.equal(got.sequences, expected.sequences)
+    for row, entries in enumerate(got.logprobs):
+        for entry, logits in zip(entries, expected.logits, strict=False):
+            logprobs = logits[row].log_softmax(0)
+            assert entry.logprob == pytest.approx(logprobs[entry.token_id].item(), abs=1e-5)
+            assert [token_id for token_id, _ in entry.top] == logprobs.topk(2).indices.tolist()
+            assert entry.entropy == pytest.approx(-(logprobs.exp() @ logprobs).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +64,11 @@ def test_greedy_sequences_equal_transformers(model, config):
         {"top_k": 0, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.7},
         {"top_k": 0, "epsilon_cutoff": 0.01, "eta_cutoff": 0.05, "renormalize_logits": True},
         {"temperature": 2.0, "top_h": 0.5, "top_k": 5},
+        {
+            "top_p": 0.8,
+            "temperature": 0.7,
+            "watermarking_config": transformers.WatermarkingConfig(),
+        },
         {"logits_processor": [transformers.TopKLogitsWarper(3)], "top_k": 10, "temperature": 0.5},
     ],
     ids=lambda config: "+".join(config) or "plain",
@@ -58,6 +79,39 @@ def test_sampling_draws_from_transformers_distribution(model, config):
     torch.testing.assert_close(got.scores[0], expected.scores[0])
     assert got.scores[0].gather(1, got.sequences[:, 5:6]).isfinite().all()
     assert torch.equal(got.logits[0], expected.logits[0])
+
+
+@pytest.mark.parametrize(
+    "watermark",
+    [
+        transformers.WatermarkingConfig(bias=9.0),
+        transformers.SynthIDTextWatermarkingConfig(keys=[5, 17, 99], ngram_len=2),
+    ],
+    ids=["green list", "SynthID"],
+)
+def test_transformers_watermarks_run_after_a_rows_filters(model, watermark):
+    params = SamplingParams(top_k=2, temperature=0.7, logprobs=0, ignore_eos=True)
+    options = {"watermarking_config": watermark, "do_sample": True, **FULL}
+    got = ours(model, sampling_params=params.replace(return_sampling_mask=True), **options)
+    assert {entry.rank for row in got.logprobs for entry in row} == {1, 2}
+    assert max(len(entry.kept_token_ids) for row in got.logprobs for entry in row) == 2
+    expected = theirs(model, top_k=2, temperature=0.7, **options)
+    torch.testing.assert_close(got.scores[0].softmax(1), expected.scores[0].softmax(1))
+    with pytest.raises(ValueError, match="tempered_logprobs cannot be reported"):
+        ours(model, sampling_params=params.replace(logprobs_mode="tempered_logprobs"), **options)
+
+
+@pytest.mark.parametrize("watermark", [None, transformers.WatermarkingConfig()])
+def test_a_nan_raises_unless_it_is_masked(model, watermark):
+    broken = copy.deepcopy(model)
+    broken.lm_head.weight.data[3] = torch.nan
+    options = {"repetition_penalty": 1.2, "watermarking_config": watermark}
+    with pytest.raises(RuntimeError, match=r"row 0: .*NaN"):
+        ours(broken, **options)
+    masked = ours(broken, runner_options={"on_nan": "mask"}, **options)
+    assert torch.equal(masked, theirs(model, suppress_tokens=[3], **options))
+    options["remove_invalid_values"] = True
+    assert torch.equal(ours(broken, **options), theirs(broken, **options))
 
 
 def test_top_k_keeps_ties_as_transformers_does_in_bf16(model):
@@ -110,7 +164,8 @@ def test_renormalize_logits_changes_no_token_and_no_raw_value(model):
 
 def test_a_callers_filter_stays_even_if_it_equals_an_unused_default(model):
     own = [transformers.TopKLogitsWarper(50)]
-    got = ours(model, sampling_params=SamplingParams(), logits_processor=own, **FULL)
+    options = {"logits_processor": own, "do_sample": True, **FULL}
+    got = ours(model, sampling_params=SamplingParams(), **options)
     assert got.scores[0].isfinite().sum(1).tolist() == [50] * 3
 
 
@@ -137,6 +192,42 @@ def test_a_streamer_gets_every_token_and_the_end(model):
     streamer = Streamer()
     got = ours(model, {"input_ids": INPUT_IDS[:1]}, streamer=streamer)
     assert streamer == [*got[0].tolist(), "end"]
+    streamer.clear()
+    with pytest.raises(RuntimeError, match="row 0"):
+        ours(
+            model,
+            streamer=streamer,
+            sampling_params={"allowed_token_ids": [9], "suppress_tokens": [9]},
+        )
+    assert streamer[-1] == "end"
+
+
+def test_stop_strings_equal_transformers(model):
+    tokenizer = pytest.importorskip("small_tokenizers").byte_level()
+    options = {"stop_strings": ["a"], "tokenizer": tokenizer, "sequence_bias": [[[97], 3.0]]}
+    got = ours(model, **options)
+    assert torch.equal(got, theirs(model, **options))
+    assert not torch.equal(got, ours(model, sequence_bias=options["sequence_bias"]))
+
+
+def test_the_loop_may_be_a_partial_but_cannot_be_called_by_other_code(model):
+    loop = functools.partial(samedraw.transformers.generate, sampling_params={"max_tokens": 2})
+    assert model.generate(**INPUTS, custom_generate=loop).shape == (3, 7)
+    with pytest.raises(TypeError, match="generate itself"):
+        theirs(model, custom_generate=lambda *args, **kwargs: loop(*args, **kwargs))
+
+
+def test_the_first_call_of_a_process_is_like_any_other(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    script = f"""
+import torch, transformers, samedraw
+model = transformers.LlamaForCausalLM.from_pretrained({str(tmp_path)!r})
+class Streamer:
+    put, end = lambda *_: None, lambda _: print("end")
+model.generate(torch.tensor([[5]]), custom_generate=samedraw.transformers.generate,
+               streamer=Streamer(), max_new_tokens=1)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "end\n"
 
 
 def test_embeddings_in_place_of_ids_equal_transformers(model):

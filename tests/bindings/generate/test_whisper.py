@@ -91,7 +91,7 @@ def test_every_option_gives_what_transformers_gives(model, lengths, options):
 
 
 def only(token_id):
-    return SamplingParams(temperature=0, logit_bias={token_id: 1000}, logprobs=0)
+    return SamplingParams(logit_bias={token_id: 1000}, logprobs=0)
 
 
 def test_a_row_keeps_its_params_when_the_others_have_ended(model):
@@ -105,26 +105,27 @@ def test_a_row_keeps_its_params_when_the_others_have_ended(model):
     assert (last["finish_reason"], last["error"]) == ("length", None)
 
 
-@pytest.mark.filterwarnings("ignore:sampling_params replaces")
-def test_a_row_keeps_its_params_and_its_logprobs_when_it_alone_falls_back(model):
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_a_row_keeps_its_params_and_its_logprobs_when_it_alone_falls_back(model, cache):
     batch_sizes = []
 
     def watch(input_ids, scores):
         batch_sizes.append(len(scores))
         return scores
 
-    varied = SamplingParams(temperature=0, trace_decode_token_ids=range(16), logprobs=0)
+    varied = SamplingParams(trace_decode_token_ids=range(16), logprobs=0)
     got = ours(
         model,
         audio(FRAMES, FRAMES),
         sampling_params=[varied, only(6)],
         compression_ratio_threshold=1.0,
-        temperature=(0.0, 0.5),
+        temperature=(0.0, 0.5, 1.0),
+        cache_implementation=cache,
         max_new_tokens=16,
         logits_processor=[watch],
         return_dict_in_generate=True,
     )
-    assert batch_sizes == [2] * 16 + [1] * 16
+    assert batch_sizes == [2] * 16 + [2 if cache else 1] * 32
     expected = [list(range(16)), [6] * 16]
     assert got.sequences[:, -16:].tolist() == expected
     assert [[entry.token_id for entry in row] for row in got.logprobs] == expected
@@ -132,7 +133,7 @@ def test_a_row_keeps_its_params_and_its_logprobs_when_it_alone_falls_back(model)
     assert pickle.loads(pickle.dumps(got))["logprobs"] == got.logprobs
 
 
-def test_returned_sequences_use_consecutive_seeds(model):
+def test_returned_sequences_use_derived_seeds(model):
     def run(seed, **options):
         params = SamplingParams(seed=seed, temperature=9, allowed_token_ids=range(EOS))
         return ours(
@@ -140,16 +141,36 @@ def test_returned_sequences_use_consecutive_seeds(model):
         ).tolist()
 
     first, second = run(7, num_return_sequences=2, do_sample=True)
-    assert [first, second] == [*run(7), *run(8)]
+    assert [first, second] == [*run(7), *run(samedraw.derive_seed(7, 1))]
     assert first != second
 
 
 def test_a_failed_row_is_named_in_the_result(model):
     empty = SamplingParams(temperature=0, allowed_token_ids=[9], bad_words_token_ids=[[9]])
     options = {"sampling_params": [only(5), empty], "return_dict_in_generate": True}
-    with pytest.warns(RuntimeWarning, match="row 1"):
-        got = ours(model, audio(FRAMES, FRAMES), **options)
+    got = ours(model, audio(FRAMES, FRAMES), **options)
     assert (got.finish_reasons, list(got.errors)) == (["length", "error"], [1])
+    del options["return_dict_in_generate"]
+    for bare in {}, {"logprob_threshold": -1.0, "temperature": 0.0}:
+        with pytest.raises(RuntimeError, match="row 1"):
+            ours(model, audio(FRAMES, FRAMES), **options, **bare)
+
+
+def test_a_row_takes_each_runs_temperature_and_cannot_replace_them_all(model):
+    def run(**options):
+        params = SamplingParams(seed=1, allowed_token_ids=range(EOS))
+        return ours(model, audio(FRAMES), sampling_params=params, **options).tolist()
+
+    fallen_back = run(temperature=(0.0, 9.0), compression_ratio_threshold=0.0)
+    assert run(temperature=0.0) != fallen_back == run(temperature=9.0)
+    with pytest.raises(ValueError, match=r"temperature=\(0.0, 0.5\) conflicts"):
+        ours(model, audio(FRAMES), sampling_params={"temperature": 0}, temperature=(0.0, 0.5))
+
+
+def test_max_tokens_ends_at_the_decoders_last_position(model):
+    params = only(5).replace(max_tokens=1000)
+    got = ours(model, audio(FRAMES), sampling_params=params, return_dict_in_generate=True)
+    assert (got.sequences.shape, got.finish_reasons) == ((1, 64), ["length"])
 
 
 def test_padded_tensors_are_refused(model):

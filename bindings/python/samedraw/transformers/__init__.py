@@ -6,8 +6,15 @@ transformers keeps its own loop, and with it caches, compilation, encoders and s
 is run greedily, over a logits processor that draws with samedraw and marks the drawn token.
 """
 
+import importlib.util
+
+from samedraw.transformers import call, whisper
 from samedraw.transformers.loop import generate
 from samedraw.transformers.padded import PaddedLogprobs
 from samedraw.transformers.sampler import sampling_device
 
 __all__ = ["PaddedLogprobs", "generate", "sampling_device"]
+
+if importlib.util.find_spec("transformers") is not None:
+    call.install(generate)
+    whisper.install(generate)

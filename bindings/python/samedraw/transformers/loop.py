@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from samedraw.errors import ParameterError
 from samedraw.params import SamplingParams, is_greedy
-from samedraw.text import Detokenizer
-from samedraw.transformers.outer_call import GenerateCall
+from samedraw.text import Codec, Detokenizer
+from samedraw.transformers import whisper
+from samedraw.transformers.call import Call
 from samedraw.transformers.padded import check_padded, to_padded
-from samedraw.transformers.processors import CONTROLS, is_from_config, split_processors
-from samedraw.transformers.rows import Row, overridden, read_rows
+from samedraw.transformers.processors import split_processors
+from samedraw.transformers.rows import check_conflicts, read_rows, with_defaults
 from samedraw.transformers.sampler import Sampler
 from samedraw.transformers.stopping import Stopping
 
@@ -39,96 +40,122 @@ def generate(
 ) -> Any:
     """The decoding loop to pass as `custom_generate`. Its keywords are given to `model.generate`.
 
-    `sampling_params` (one, or one for each prompt or returned sequence) replaces the generation
-    config's temperature, filters and repetition controls. A dict is read as a request body, whose
-    fields that are text need `sampling_tokenizer`. `runner_options` go to `Runner`.
+    `sampling_params` is one for all, or one for each prompt or returned sequence. A field that it
+    leaves unset comes from the call, and then from the model's saved config. A dict is read as a
+    request body, whose fields that are text need `sampling_tokenizer`. `runner_options` go to
+    `Runner`.
 
     With `return_dict_in_generate`, the result also has `logprobs`, `finish_reasons` and `errors`.
-    `return_padded` adds `padded`, a `PaddedLogprobs`.
+    Without it, a row that fails raises RuntimeError. `return_padded` adds `padded`, a
+    `PaddedLogprobs`.
     """
-    if (mode := generation_config.get_generation_mode().value) not in _MODES:
+    config, options = generation_config, runner_options or {}
+    if (mode := config.get_generation_mode().value) not in _MODES:
         raise ValueError(
             f"samedraw samples or decodes greedily, but the generation config asks for {mode}"
         )
-    # It comes last and changes no token, so it is applied to the reported scores alone.
-    processors = [p for p in logits_processor if type(p).__name__ != "LogitNormalization"]
-    call = GenerateCall.find(model, len(input_ids), generation_config.num_return_sequences or 1)
-    stopping = Stopping(stopping_criteria, generation_config, input_ids.shape[1])
-    if sampling_params is None:
-        processors, from_config = split_processors(processors, generation_config)
-        rows = [Row(from_config)] * len(input_ids)
-    else:
-        processors = [p for p in processors if not is_from_config(p, generation_config)]
-        rows = read_rows(sampling_params, call, sampling_tokenizer)
-        _warn_of_conflicts([row.params for row in rows], call, stopping, generation_config, model)
-    params = [stopping.applied_to(row.params) for row in rows]
+    call, segment = Call.of(config), whisper.Segment.of(config)
+    model_kwargs.pop("tokenizer", None)  # It has served for the criterion of `stop_strings`.
+    codec = None if sampling_tokenizer is None else Codec.of(sampling_tokenizer)
+    num_rows, prompt_len = input_ids.shape
+
+    copies = segment.copies if segment else config.num_return_sequences or 1
+    num_prompts = segment.num_prompts if segment else num_rows // copies
+    given = SamplingParams() if sampling_params is None else sampling_params
+    all_rows = read_rows(given, num_prompts, copies, codec)
+    check_conflicts(all_rows, call)
+    row_numbers = segment.rows(num_rows) if segment else range(num_rows)
+    rows = [all_rows[number] for number in row_numbers]
+
+    row_fields = {name for row in all_rows for name in row.params.fields_set}
+    processors = split_processors(logits_processor, config, row_fields)
+    stopping = Stopping(stopping_criteria, config, call, prompt_len)
+    # transformers' default top-k of 50 is not laid under `sampling_params`.
+    stated = call.stated | {"top_k"} if sampling_params is None else call.stated
+    params = [
+        stopping.applied_to(with_defaults(row, processors.edits, config, stated)) for row in rows
+    ]
     if return_padded:
-        if not generation_config.return_dict_in_generate:
+        if not config.return_dict_in_generate:
             raise ValueError("return_padded needs return_dict_in_generate=True")
-        if call.is_whisper:
+        if segment:
             raise ValueError("Whisper rebuilds the result, so it cannot have return_padded")
         check_padded(params)
-    options = runner_options or {}
-    if options.get("watermark") and any(p.watermark and is_greedy(p) for p in params):
-        warnings.warn("greedy rows carry no watermark", stacklevel=2)
+    if options.get("watermark") is not None:
+        _check_markable(params)
 
     mask_name = "decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask"
     prompts = _prompts(input_ids, model_kwargs.get(mask_name))
     texts = {
-        index: Detokenizer(sampling_tokenizer, prompts[index], stop, min_tokens=own.min_tokens)
-        for index, ((_, stop), own) in enumerate(zip(rows, params, strict=True))
-        if stop
+        index: Detokenizer(codec, prompts[index], row.stop, min_tokens=own.min_tokens)
+        for index, (row, own) in enumerate(zip(rows, params, strict=True))
+        if row.stop
     }
-    sampler = Sampler(prompts, params, texts, processors, generation_config, options)
-    greedy = copy.copy(generation_config)
+    has_errors = config.return_dict_in_generate and not (
+        segment and whisper.may_drop_fields(config)
+    )
+    sampler = Sampler(
+        prompts,
+        params,
+        texts,
+        processors,
+        config,
+        options,
+        num_token_ids=None if codec is None else codec.num_ids,
+        ends_at_error=not has_errors,
+    )
+    greedy = copy.copy(config)
     greedy.do_sample = False
+    greedy.max_length = prompt_len + max(own.max_tokens or 0 for own in params)
+    if segment:  # Its decoder has no further positions.
+        greedy.max_length = min(greedy.max_length, model.config.max_target_positions)
+    _grow_static_cache(model, config, greedy.max_length, num_rows, model_kwargs)
     result = model._sample(  # The loop whose signature a custom one must follow.
         input_ids,
         logits_processor=type(logits_processor)([sampler]),
-        stopping_criteria=stopping.criteria(sampler.finish_reasons),
+        stopping_criteria=stopping.criteria(sampler.finish_reasons, greedy.max_length),
         generation_config=greedy,
-        **(call.loop_arguments | model_kwargs),
+        **model_kwargs,
     )
-    for row, message in sampler.errors.items():
-        warnings.warn(f"samedraw ended row {row} early: {message}", RuntimeWarning, stacklevel=2)
-    if not generation_config.return_dict_in_generate:
+    if sampler.errors and not has_errors:
+        row, message = min(sampler.errors.items())
+        raise RuntimeError(f"samedraw cannot sample row {row_numbers[row]}: {message}")
+    if not config.return_dict_in_generate:
         return result
-    if generation_config.output_scores:
+    if config.output_scores:
         result["scores"] = tuple(sampler.scores[: len(result["scores"])])
-    if call.is_whisper:
-        from samedraw.transformers.whisper import (
-            for_splitting,  # Here, since it needs transformers.
-        )
-
-        return for_splitting(result, sampler.logprobs, sampler.finish_reasons, sampler.errors)
+    if segment:
+        whisper.add_fields(result, sampler.logprobs, sampler.finish_reasons, sampler.errors)
+        return result
     result["logprobs"] = sampler.logprobs
     result["finish_reasons"] = sampler.finish_reasons
     result["errors"] = sampler.errors
     if return_padded:
-        steps = result.sequences.shape[1] - input_ids.shape[1]
+        steps = result.sequences.shape[1] - prompt_len
         result["padded"] = to_padded(sampler.logprobs, params[0], steps, result.sequences.device)
     return result
 
 
-def _warn_of_conflicts(
-    params: list[SamplingParams], call: GenerateCall, stopping: Stopping, config: Any, model: Any
-) -> None:
-    fields = (field for field, _ in CONTROLS.values())
-    for setting in overridden(params, fields, call, config, model.generation_config):
-        warnings.warn(f"sampling_params replaces generate's {setting}", stacklevel=3)
-    least, most = stopping.min_new_tokens, stopping.max_new_tokens
-    for name in ("max_tokens", "min_tokens"):
-        if (wanted := max(getattr(p, name) or 0 for p in params)) > most:
-            warnings.warn(
-                f"sampling_params has {name}={wanted}, but generate ends after {most} new tokens; "
-                "raise max_new_tokens",
-                stacklevel=3,
+def _check_markable(params: list[SamplingParams]) -> None:
+    for row, own in enumerate(params):
+        if own.watermark and is_greedy(own):
+            raise ParameterError(
+                f"row {row} is greedy, so it cannot carry the runner's watermark; give "
+                "do_sample=True, or opt it out with watermark=False in sampling_params"
             )
-    if (shortest := min(p.max_tokens or least for p in params)) < least:
-        warnings.warn(
-            f"sampling_params has max_tokens={shortest}, which ends a row before generate's "
-            f"minimum of {least} new tokens",
-            stacklevel=3,
+
+
+def _grow_static_cache(
+    model: Any, config: Any, max_length: int, num_rows: int, model_kwargs: dict[str, Any]
+) -> None:
+    """transformers has sized it for the config's length, which a row's `max_tokens` may exceed."""
+    if max_length > config.max_length and "static" in (config.cache_implementation or ""):
+        embeds = model_kwargs.get("inputs_embeds")
+        length = max_length + (0 if embeds is None else embeds.shape[1])
+        model_kwargs.pop("cache", None)
+        batch_size = num_rows // (config.num_return_sequences or 1)
+        model._prepare_cache_for_generation(
+            config, model_kwargs, config.get_generation_mode(), batch_size, length
         )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samedraw.errors import LimitError
 from samedraw.lists import TokenLogprobs
 from samedraw.params import SamplingParams
 
@@ -27,9 +28,7 @@ class PaddedLogprobs(NamedTuple):
     """The same for `return_entropy`, or None."""
     kept_token_ids: Tensor | None
     """int32 `[rows, steps, k]`, padded with -1 to the longest set; None without
-    `return_sampling_mask`. A set that was cut is left empty, which `score` refuses."""
-    kept_overflow: Tensor | None
-    """bool `[rows, steps]`: the sets that were longer than `max_kept_tokens`."""
+    `return_sampling_mask`."""
 
 
 def check_padded(params: Sequence[SamplingParams]) -> None:
@@ -62,17 +61,21 @@ def to_padded(
         values[is_token] = [getattr(entry, field) for entry in entries]
         return torch.from_numpy(values).to(device)
 
-    kept = overflow = None
+    kept = None
     if params.return_sampling_mask:
-        sets = [() if entry.kept_overflow else entry.kept_token_ids or () for entry in entries]
+        sets = [entry.kept_token_ids or () for entry in entries]
         ids = np.full((*is_token.shape, max([1, *map(len, sets)])), PADDING, np.int32)
-        for row, step, one in zip(*is_token.nonzero(), sets, strict=True):
+        for row, step, entry, one in zip(*is_token.nonzero(), entries, sets, strict=True):
+            if entry.kept_overflow:
+                raise LimitError(
+                    f"return_padded needs whole kept sets, but row {row} kept more than "
+                    f"max_kept_tokens={len(one)} at step {step}; leave that limit out"
+                )
             ids[row, step, : len(one)] = one
-        kept, overflow = torch.from_numpy(ids).to(device), table("kept_overflow", np.bool_)
+        kept = torch.from_numpy(ids).to(device)
     return PaddedLogprobs(
         table("token_id", np.int64, IGNORED),
         table("logprob", np.float32),
         table("entropy", np.float32) if params.return_entropy else None,
         kept,
-        overflow,
     )

@@ -1,10 +1,11 @@
-"""Read the `sampling_params` of transformers' `generate`, and find what else the call asks for."""
+"""Reads `sampling_params`, and fills in what each row leaves to the generation config."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from samedraw.errors import ParameterError
 from samedraw.fields import FIELDS
 from samedraw.params import SamplingParams, is_greedy
 from samedraw.request_body.layers import MergedBody, as_text_list
@@ -15,32 +16,45 @@ from samedraw.request_body.names import (
     is_no_op,
     refusal,
 )
-from samedraw.transformers.outer_call import GenerateCall
+from samedraw.request_body.translate import to_fields
+from samedraw.transformers.call import Call
+from samedraw.transformers.processors import EDIT_FIELDS, FILTER_FIELDS
 
-_FOR_GENERATE = ("max_length", *TENSOR_OUTPUTS)
-_OWN_DEFAULTS = {"top_k": 50}  # Where transformers' default is not samedraw's.
-# A row that sets any of these means to sample, so it needs no warning that it does.
-_SAMPLING_ONLY = {"temperature", "seed", "top_k", "top_p", "min_p", "typical_p", "top_n_sigma"}
+_FOR_GENERATE = ("max_length", "remove_invalid_values", "forced_decoder_ids", *TENSOR_OUTPUTS)
+# These have a part only in a draw, so a row that sets one means to sample.
+_FOR_SAMPLING = {
+    *FILTER_FIELDS,
+    "seed",
+    "top_n_sigma",
+    "xtc_probability",
+    "dynatemp_range",
+    "p_less",
+}
 
 
 class Row(NamedTuple):
     params: SamplingParams
     stop: tuple[str, ...] = ()
+    do_sample: bool = False  # A dict may say so, and leave the temperature to the config.
 
 
-def read_rows(given: Any, call: GenerateCall, tokenizer: Any) -> list[Row]:
-    """An entry for each row of the loop, from one for all, for each prompt or for each sequence."""
-    if isinstance(given, list | tuple):
-        rows = [_read(entry, tokenizer) for entry in given]
-    else:
-        rows = [_read(given, tokenizer)] * call.num_prompts
-    if len(rows) != call.num_prompts * call.copies:
-        if len(rows) != call.num_prompts:
-            raise ValueError(
-                f"sampling_params has {len(rows)} entries for {call.num_prompts} prompts"
-            )
-        rows = [Row(p.for_completion(i), stop) for p, stop in rows for i in range(call.copies)]
-    return [rows[index] for index in call.rows]
+def read_rows(given: Any, num_prompts: int, copies: int, tokenizer: Any) -> list[Row]:
+    """An entry for each returned sequence, from one for all, for each prompt or for each of them.
+
+    One entry's seed is spread over all the sequences that it serves.
+    """
+    is_list = isinstance(given, list | tuple)
+    entries = [_read(entry, tokenizer) for entry in (given if is_list else [given])]
+    total = num_prompts * copies
+    if is_list and len(entries) not in (num_prompts, total):
+        raise ValueError(f"sampling_params has {len(entries)} entries for {num_prompts} prompts")
+    rows = []
+    for entry in entries:
+        for index in range(total // len(entries)):
+            seed = entry.params.for_completion(index).seed
+            params = entry.params.for_completion(index % copies).replace(seed=seed)
+            rows.append(entry._replace(params=params) if index else entry)
+    return rows
 
 
 def _read(entry: object, tokenizer: Any) -> Row:
@@ -58,9 +72,8 @@ def _read(entry: object, tokenizer: Any) -> Row:
         stop = as_text_list("stop", given.one_of(STOP_STRINGS, ()))
         if stop and tokenizer is None:
             raise refusal("stop", stop, "text needs sampling_tokenizer")
-        row = Row(
-            SamplingParams.from_dict(entry, ignore=STOP_STRINGS, tokenizer=tokenizer), (*stop,)
-        )
+        params = SamplingParams.from_dict(entry, ignore=STOP_STRINGS, tokenizer=tokenizer)
+        row = Row(params, (*stop,), given.flag("do_sample"))
     else:
         raise TypeError(
             f"sampling_params must be SamplingParams, a dict or a list of them, got {entry!r}"
@@ -70,27 +83,47 @@ def _read(entry: object, tokenizer: Any) -> Row:
     return row
 
 
-def overridden(
-    params: list[SamplingParams], fields: Iterable[str], call: GenerateCall, config: Any, saved: Any
-) -> Iterator[str]:
-    """Describe each of the call's settings that the rows' parameters replace with another value.
+def with_defaults(row: Row, edits: dict[str, Any], config: Any, stated: set[str]) -> SamplingParams:
+    """The row's parameters, with `edits` and the config's filters where it has none of its own."""
+    params, own = row.params, row.params.fields_set
+    if "temperature" in own:
+        samples = not is_greedy(params)
+    elif row.do_sample or config.do_sample:
+        samples = True
+    else:
+        samples = "do_sample" not in stated and not own.isdisjoint(_FOR_SAMPLING)
+    filters = {
+        name: value
+        for name in (FILTER_FIELDS if samples or params.thinking_params else ())
+        if name not in own and (value := getattr(config, name)) not in (None, FIELDS[name].default)
+    }
+    if "top_k" not in stated:
+        filters.pop("top_k", None)
+    defaults = to_fields(edits | filters) | ({} if samples else {"temperature": 0})
+    if filters.keys() - {"temperature"}:
+        defaults |= {"filter_order": "transformers", "keep_ties": "top_k" in filters}
+    return params.replace(**{name: value for name, value in defaults.items() if name not in own})
 
-    `saved` is the model's own generation config, whose values are defaults and not requests.
-    """
-    sampling = [p for p in params if not is_greedy(p)]
-    is_stated = "do_sample" in call.keywords or bool(config.do_sample) != bool(saved.do_sample)
-    by_default = [p for p in sampling if _SAMPLING_ONLY.isdisjoint(p.to_dict())]
-    if not config.do_sample and (surprising := sampling if is_stated else by_default):
-        yield (
-            f"do_sample=False, and samples at temperature {surprising[0].temperature:g} "
-            "(give it temperature=0 for greedy decoding)"
-        )
-    elif config.do_sample and is_stated and not sampling:
-        yield "do_sample=True, and decodes greedily"
-    for field in fields:
-        value, usual = call.keywords.get(field, getattr(config, field)), getattr(saved, field)
-        if usual is None:
-            usual = _OWN_DEFAULTS.get(field, FIELDS[field].default)
-        if value is not None and (field in call.keywords or value != usual):
-            for own in sorted({getattr(p, field) for p in params} - {value})[:1]:
-                yield f"{field}={value:g} with {own:g}"
+
+def check_conflicts(rows: list[Row], call: Call) -> None:
+    """Refuse a keyword of the call that every row replaces, since it would then be ignored."""
+
+    def replaces(params: SamplingParams, name: str, value: Any) -> bool:
+        if name == "do_sample":
+            return "temperature" in params.fields_set and is_greedy(params) == bool(value)
+        if name not in params.fields_set:
+            return False
+        if name == "top_k":  # 0 and -1 are both off.
+            return bool(max(params.top_k, 0) != value)
+        if name == "temperature" and isinstance(value, tuple):  # Whisper's, to fall back on.
+            return True
+        return bool(getattr(params, name) != getattr(SamplingParams.from_dict({name: value}), name))
+
+    for name in ("do_sample", *FILTER_FIELDS, *EDIT_FIELDS):
+        value = call.keywords.get(name)
+        if value is not None and all(replaces(row.params, name, value) for row in rows):
+            field = "temperature" if name == "do_sample" else name
+            raise ParameterError(
+                f"generate's {name}={value!r} conflicts with {field}="
+                f"{getattr(rows[0].params, field)!r} in sampling_params; set it in one place"
+            )

@@ -1,18 +1,41 @@
-"""Carry samedraw's fields through Whisper's `generate`.
+"""Follows the caller's rows through Whisper's `generate`.
 
-Whisper splits the loop's result into a dict for each row, with `value[row].cpu()` for every field.
-It then keeps those dicts in its segments, or stacks the fields that it knows into a new result of
-the same class.
+Whisper runs the loop for each segment and fallback temperature, on the rows that still need it, and
+does not say which those are. It splits each result into a dict for each row. It then keeps those
+dicts in its segments, or stacks the fields that it knows into a new result.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from transformers.generation.utils import GenerateEncoderDecoderOutput
+from samedraw.transformers.call import Call, Method, is_loop, wraps_method
 
-from samedraw.transformers.outer_call import rows_being_stacked
+
+@dataclass
+class Segment:
+    """The segment that Whisper is decoding. It travels on the generation config, as `Call` does."""
+
+    num_prompts: int
+    copies: int
+    """How many sequences each prompt returns."""
+    first_rows: list[int]
+    """The returned sequences that have this segment."""
+    verdicts: list[bool] = field(default_factory=list)
+    """For each row of each run so far, whether it must be tried at the next temperature."""
+
+    @staticmethod
+    def of(config: Any) -> Segment | None:
+        return getattr(config, "_samedraw_segment", None)
+
+    def rows(self, count: int) -> list[int]:
+        """The returned sequence of each of this run's `count` rows."""
+        rows, verdicts = self.first_rows, self.verdicts
+        while verdicts:
+            run, verdicts = verdicts[: len(rows)], verdicts[len(rows) :]
+            rows = [row for row, again in zip(rows, run, strict=True) if again]
+        return rows + rows[-1:] * (count - len(rows))  # A static cache pads the batch.
 
 
 @dataclass
@@ -28,23 +51,64 @@ class _TensorLikeList:
         return self.values
 
 
-class WhisperOutput(GenerateEncoderDecoderOutput):
-    """A result that gets `logprobs`, `finish_reasons` and `errors` back when Whisper stacks it."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()  # type: ignore[no-untyped-call]
-        if rows := rows_being_stacked():
-            self["logprobs"] = [row["logprobs"] for row in rows]
-            self["finish_reasons"] = [row["finish_reason"] for row in rows]
-            self["errors"] = {i: row["error"] for i, row in enumerate(rows) if row["error"]}
-
-
-def for_splitting(
+def add_fields(
     result: Any, logprobs: list[Any], finish_reasons: list[str | None], errors: dict[int, str]
-) -> WhisperOutput:
-    """Return the loop's result, with the three fields in the form that Whisper needs."""
-    output = WhisperOutput(**result)
-    output["logprobs"] = _TensorLikeList(logprobs)
-    output["finish_reason"] = _TensorLikeList(finish_reasons)
-    output["error"] = _TensorLikeList([errors.get(row) for row in range(len(logprobs))])
-    return output
+) -> None:
+    """Put the three fields in the loop's result, in the form that Whisper can split."""
+    result["logprobs"] = _TensorLikeList(logprobs)
+    result["finish_reason"] = _TensorLikeList(finish_reasons)
+    result["error"] = _TensorLikeList([errors.get(row) for row in range(len(logprobs))])
+
+
+def may_drop_fields(config: Any) -> bool:
+    """These make Whisper ask the loop for a dict, although its caller may get bare tensors."""
+    return config.logprob_threshold is not None or bool(config.return_token_timestamps)
+
+
+def install(loop: Method) -> None:
+    from transformers.models.whisper.generation_whisper import WhisperGenerationMixin as Whisper
+
+    @wraps_method(Whisper, "_prepare_generation_config")
+    def note_settings(original: Method, model: Any, generation_config: Any, **kwargs: Any) -> Any:
+        config, model_kwargs = original(model, generation_config, **kwargs)
+        if is_loop(kwargs.get("custom_generate"), loop):
+            Call.attach(config, model, generation_config, kwargs)
+        return config, model_kwargs
+
+    @wraps_method(Whisper, "generate_with_fallback")
+    def note_segment(original: Method, model: Any, *args: Any, **given: Any) -> Any:
+        if is_loop(given.get("kwargs", {}).get("custom_generate"), loop):
+            config, prompts = given["generation_config"], given["batch_size"]
+            copies = len(given["seek"]) // prompts  # `seek` has an entry for each copy.
+            config._samedraw_segment = Segment(prompts, copies, list(given["batch_idx_map"]))
+            first, *fallbacks = given["temperatures"]
+            if first is not None:
+                call = Call.of(config)
+                call.keywords["temperature"] = (first, *fallbacks) if fallbacks else first
+                call.stated.add("do_sample")  # Whisper takes that from the temperature.
+        return original(model, *args, **given)
+
+    @wraps_method(Whisper, "_need_fallback")
+    def note_verdict(
+        original: Method,
+        model: Any,
+        sequence: Any,
+        outputs: Any,
+        index: int,
+        processors: Any,
+        config: Any,
+        *rest: Any,
+    ) -> Any:
+        again, skip = original(model, sequence, outputs, index, processors, config, *rest)
+        if (segment := Segment.of(config)) is not None:
+            segment.verdicts.append(bool(again))
+        return again, skip
+
+    @wraps_method(Whisper, "_stack_split_outputs")
+    def stack_fields(original: Method, model: Any, rows: Any, *rest: Any) -> Any:
+        result = original(model, rows, *rest)
+        if "finish_reason" in rows[0]:
+            result["logprobs"] = [row["logprobs"] for row in rows]
+            result["finish_reasons"] = [row["finish_reason"] for row in rows]
+            result["errors"] = {i: row["error"] for i, row in enumerate(rows) if row["error"]}
+        return result
