@@ -43,6 +43,10 @@ py::object output_array(const Output& out, std::string_view name) {
   const Device device = out.backend->device();
   const Buffer buffer = out.backend->original(out.buffer);
   const TableShape entries{std::ssize(out.manifest->entries), out.manifest->max_tokens};
+  if (name == "fault") {
+    auto* codes = reinterpret_cast<std::int32_t*>(out.outcomes().fault);
+    return tensor_over(buffer, codes, {entries.rows}, device);
+  }
   if (const auto found = find_array(name, out.outcomes(), entries, buffer, device)) return *found;
   return table_array(name, out.stored_table(), out.manifest->shape, buffer, device);
 }
@@ -145,6 +149,8 @@ void bind_output(py::module_& module) {
       .def("read_on_device", reader(read_on_device))
       .def("padded", padded)
       .def("tolists", tolists);
+
+  module.def("describe_fault", [](std::int32_t code) { return describe_fault(Fault{code}); });
 
   py::class_<Scores>(module, "Scores")
       .def("array", [](const Scores& scores, std::string_view name) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runner/packing.h"
 #include "samedraw/output.h"
 #include "sampling/device/backend.h"
 #include "sampling/jobs/columns.h"
@@ -73,6 +74,8 @@ std::string describe(Fault fault, const RequestInfo& request) {
 }
 
 }  // namespace
+
+std::string describe_fault(Fault fault) { return describe(fault, {}); }
 
 std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Mark& ready) const {
   const Buffer host = on_host(*backend, buffer, shape.bytes(), ready);

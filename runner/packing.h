@@ -23,4 +23,8 @@ Output unpack(const Payload& payload, const std::shared_ptr<Backend>& backend,
 // Only the manifest, for a payload whose data went elsewhere. Its prompt scores have no memory.
 std::shared_ptr<const Manifest> unpack_manifest(const Payload& payload, std::string_view subject);
 
+// The message for a fault that came from another rank without its output. It lacks the text of a
+// processor's or a caller's own error, which only the request holds.
+std::string describe_fault(Fault fault);
+
 }  // namespace samedraw
