@@ -12,6 +12,7 @@ import torch
 from samedraw import Runner, SamplingParams, Watermark
 
 KEY = "9d2c5680a1b3f7e5"
+KEY_B = "5be0cd19137e2179"
 PROMPTS = [[], [7], [3, 1, 4, 1, 5, 9], [2, 2, 2, 2, 2]]
 FILTERS = [(1.0, 0, 1.0, 0.0), (0.7, 50, 1.0, 0.0), (0.6, 0, 0.95, 0.0), (1.3, 0, 1.0, 0.05)]
 
@@ -27,11 +28,30 @@ def gumbel():
     return lambda name: importlib.import_module(f"sglang_watermarking.gumbel.{name}")
 
 
-@pytest.mark.parametrize("width", [1, 4, 9])
+@pytest.mark.parametrize(
+    ("width", "config"),
+    [
+        (1, {}),
+        (4, {}),
+        (9, {}),
+        (4, {"key_b": KEY_B}),
+        (3, {"key_b": KEY_B, "mixing_probability": 0.2}),
+        # No context of this width repeats. SGLang would mark one that it had passed over before.
+        (9, {"max_probability": 0.85}),
+    ],
+    ids=["width 1", "width 4", "width 9", "two keys", "two uneven keys", "max_probability"],
+)
 @pytest.mark.parametrize("vocab_size", [12, 5003])
-def test_tokens_are_sglangs_and_its_detector_agrees(gumbel, width, vocab_size):
+def test_tokens_are_sglangs_and_its_detector_agrees(gumbel, width, config, vocab_size):
     rows, ids = torch.arange(len(PROMPTS)), list("abcd")
-    watermark = Watermark(key=int(KEY, 16), scheme="sglang", context_width=width)
+    watermark = Watermark(
+        key=int(KEY, 16),
+        scheme="sglang",
+        context_width=width,
+        second_key=int(KEY_B, 16) if "key_b" in config else None,
+        alpha=config.get("mixing_probability"),
+        max_probability=config.get("max_probability", 1),
+    )
     marked, ordinary = Runner(vocab_size, seed=1, watermark=watermark), Runner(vocab_size, seed=1)
     for req_id, prompt, (temperature, k, p, min_p) in zip(ids, PROMPTS, FILTERS, strict=True):
         for runner in marked, ordinary:
@@ -39,7 +59,7 @@ def test_tokens_are_sglangs_and_its_detector_agrees(gumbel, width, vocab_size):
             runner.add_request(req_id, prompt, params)
 
     state = gumbel("state").WatermarkState(
-        max_num_reqs=4, context_window=width, max_contexts_per_req=4096, device="cpu"
+        max_num_reqs=4, context_window=width, max_contexts_per_req=4096, device="cpu", **config
     )
     state._ensure_selection_buffers = lambda *_: (None,) * 3  # Only its CUDA kernels use them.
     state.init_from_prompt(rows, [prompt[-width:] for prompt in PROMPTS])
@@ -70,6 +90,7 @@ def test_tokens_are_sglangs_and_its_detector_agrees(gumbel, width, vocab_size):
         tokens = marked.output_token_ids(req_id)
         for known in prompt, []:
             options = {"key": KEY, "prompt_token_ids": known, "context_window": width}
+            options |= {name: config[name] for name in config.keys() - {"max_probability"}}
             theirs = gumbel("detector").detect(tokens, **options).combined
             expected = theirs.score, theirs.num_contexts, theirs.p_value
             assert watermark.detect(tokens, known) == pytest.approx(expected, rel=1e-9, abs=0)

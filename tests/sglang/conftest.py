@@ -1,5 +1,6 @@
 """Tests against SGLang itself, on a machine with no GPU. `ci/sglang` installs it and runs them."""
 
+import contextlib
 import os
 import sys
 from importlib import metadata
@@ -30,3 +31,53 @@ def tiny_model(tmp_path_factory):
 
     # SGLang's Llama has no data-parallel attention.
     return save_tiny_model(tmp_path_factory.mktemp("tiny_model"), family="qwen3")
+
+
+@pytest.fixture(scope="session")
+def stock(tiny_model, tmp_path_factory):
+    """Stock SGLang's replies."""
+    from sglang_checks import FILTERED, GREEDY, PROCESSORS, UNSAMPLED, WITH_PROCESSOR
+    from sglang_servers import generate_all, post, serve
+
+    with serve(tiny_model, tmp_path_factory.mktemp("stock"), *PROCESSORS) as server:
+        assert "samples for SGLang" not in server.log.read_text()
+        return {
+            "greedy": generate_all(server, GREEDY),
+            "filtered": generate_all(server, FILTERED),
+            "others": [post(server, body).json() for body in (WITH_PROCESSOR, *UNSAMPLED)],
+        }
+
+
+@pytest.fixture(scope="session")
+def drawn(tiny_model):
+    """A plain `Runner`'s tokens for the seeded requests."""
+    from sglang_checks import SEEDED
+    from sglang_servers import seeded_tokens
+
+    return seeded_tokens(tiny_model, SEEDED)
+
+
+@pytest.fixture
+def make_engine(monkeypatch):
+    """Publish settings, and return an `Engine` under them. What the adapter changes is put back."""
+    from sglang.srt.runtime_context import get_context, get_parallel
+    from sglang.srt.sampling.sampling_batch_info import SamplingFacts
+    from sglang_in_process import Engine
+
+    from samedraw._adapter.hooks import wrap
+    from samedraw.sglang import speculation
+
+    def wrap_for_now(owner, name, around):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+        wrap(owner, name, around)
+
+    monkeypatch.setattr(speculation, "wrap", wrap_for_now)
+    monkeypatch.setattr(SamplingFacts, "edits_logits", SamplingFacts.edits_logits)
+    with contextlib.ExitStack() as stack:
+
+        def make(is_last_stage=True, **settings):
+            stack.enter_context(get_context().override_server_args(**settings))
+            stack.enter_context(get_parallel().override(tp_rank=0, pp_rank=0, pp_size=1))
+            return Engine(is_last_stage)
+
+        yield make

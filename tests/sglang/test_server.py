@@ -1,113 +1,44 @@
 """Real servers with `--sampling-backend samedraw`, against a stock one and against a `Runner`."""
 
 import json
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from harness.models import SMOLLM
-from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
-from sglang_servers import (
-    SAMEDRAW,
-    assert_same,
-    generate_all,
-    greedy_bodies,
-    post,
-    seeded_bodies,
-    seeded_tokens,
-    serve,
-    stream,
+from harness.models import SMOLLM, TINY_EOS
+from sglang_checks import (
+    CHUNKED,
+    DOOMED,
+    FILTERED,
+    GREEDY,
+    NO_TOKEN,
+    PROCESSORS,
+    SEEDED,
+    UNSAMPLED,
+    WITH_PROCESSOR,
+    check_failure,
+    check_masks,
+    check_metrics,
+    check_mixed_load,
+    check_reasoning_controls,
 )
+from sglang_servers import SAMEDRAW, assert_same, generate_all, post, serve
 
 pytestmark = pytest.mark.server
-
-PROCESSORS = ("--enable-custom-logit-processor",)
-CHUNKED = ("--chunked-prefill-size", "16")
-GREEDY, SEEDED = greedy_bodies(48), seeded_bodies(16)
-NO_TOKEN = "no token is left to sample"
-# It has no token left at its third step.
-DOOMED = {"custom_params": {"allowed_token_ids": [64, 65], "no_repeat_ngram_size": 1}}
-
-
-def first_step(**params):
-    """A request that reports the distribution of its one token, before and after the filters."""
-    return {
-        "text": "Hello",
-        "sampling_params": {"max_new_tokens": 1, "top_k": 100} | params,
-        "return_logprob": True,
-        "top_logprobs_num": 4,
-        "return_sampling_mask": True,
-        "sampling_logprobs_mode": "support",
-    }
-
-
-FILTERED = [
-    first_step(temperature=0),
-    first_step(temperature=0.5, top_k=7),
-    first_step(temperature=1.5, top_k=20, top_p=0.2),
-    first_step(temperature=0.7, top_p=0.6, min_p=0.05),
-    first_step(top_k=5, regex="[a-c]"),
-]
-WITH_PROCESSOR = {
-    "text": "Hello",
-    "custom_logit_processor": DisallowedTokensLogitsProcessor.to_str(),
-    "return_logprob": True,
-    "sampling_params": {
-        "temperature": 0,
-        "max_new_tokens": 6,
-        "custom_params": {"token_ids": list(range(10, 257))},
-    },
-}
-UNSAMPLED = [
-    {"text": "Hello", "sampling_params": {"max_new_tokens": 4, "beam_width": 2}},
-    {
-        "text": "Hello",
-        "sampling_params": {"max_new_tokens": 0},
-        "return_logprob": True,
-        "token_ids_logprob": [3, 4],
-    },
-]
-
-
-@pytest.fixture(scope="module")
-def stock(tiny_model, tmp_path_factory):
-    """Stock SGLang's replies."""
-    with serve(tiny_model, tmp_path_factory.mktemp("stock"), *PROCESSORS) as server:
-        assert "samples for SGLang" not in server.log.read_text()
-        return {
-            "greedy": generate_all(server, GREEDY),
-            "filtered": generate_all(server, FILTERED),
-            "others": [post(server, body).json() for body in (WITH_PROCESSOR, *UNSAMPLED)],
-        }
-
-
-@pytest.fixture(scope="module")
-def drawn(tiny_model):
-    return seeded_tokens(tiny_model, SEEDED)
-
-
-def check_mixed_load(server, stock, drawn):
-    replies = generate_all(server, GREEDY + SEEDED)
-    for ours, theirs in zip(replies, stock["greedy"], strict=False):
-        assert_same(ours, theirs)
-    assert [reply["output_ids"] for reply in replies[len(GREEDY) :]] == drawn
-    return replies
-
-
-def check_failure(server, **params):
-    chunks = stream(server, {"text": "x", "sampling_params": DOOMED | params})
-    reason = chunks[-1]["meta_info"]["finish_reason"]
-    assert (reason["type"], reason["status_code"]) == ("abort", 500)
-    assert NO_TOKEN in reason["message"]
-    assert sorted(chunks[-1]["output_ids"]) == [64, 65]  # The placeholder is not among them.
 
 
 class TestOverlapScheduling:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tiny_model, tmp_path_factory):
-        flags = (*SAMEDRAW, *PROCESSORS, *CHUNKED, "--reasoning-parser", "qwen3")
+        flags = (
+            *SAMEDRAW,
+            *PROCESSORS,
+            *CHUNKED,
+            "--reasoning-parser",
+            "qwen3",
+            "--enable-metrics",
+        )
         with serve(tiny_model, tmp_path_factory.mktemp("overlap"), *flags) as server:
             assert "samples for SGLang" in server.log.read_text()
             yield server
@@ -128,15 +59,7 @@ class TestOverlapScheduling:
             )
 
     def test_a_sampling_mask_follows_the_requests_own_history(self, server):
-        body = first_step(max_new_tokens=8, top_k=4, frequency_penalty=2, ignore_eos=True)
-        reply = post(server, body | {"sampling_logprobs_mode": "selected"}).json()
-        info = reply["meta_info"]
-        for i, token in enumerate(reply["output_ids"]):
-            top = {token: math.exp(value) for value, token, _ in info["output_top_logprobs"][i]}
-            assert info["output_token_sampling_mask"][i] == list(top)
-            assert info["output_token_sampling_logprobs"][i] == pytest.approx(
-                math.log(top[token] / sum(top.values())), abs=1e-5
-            )
+        check_masks(server)
 
     def test_processors_beams_and_scoring_give_stocks_replies(self, server, stock):
         for body, theirs in zip((WITH_PROCESSOR, *UNSAMPLED), stock["others"], strict=True):
@@ -181,6 +104,34 @@ class TestOverlapScheduling:
             return {tuple(reply["output_ids"]) for reply in generate_all(server, [body] * 3)}
 
         assert (len(texts()), len(texts(sampling_seed=-1))) == (3, 1)
+
+    def test_completions_of_nearby_seeds_all_differ_and_may_have_controls(self, server):
+        params = {"n": 4, "max_new_tokens": 8, "custom_params": {"typical_p": 0.99}}
+        bodies = [
+            {"text": "x", "sampling_params": params | {"sampling_seed": seed, "ignore_eos": True}}
+            for seed in (*range(5), None)
+        ]
+        replies = [one for group in generate_all(server, bodies) for one in group]
+        assert len({tuple(reply["output_ids"]) for reply in replies}) == 24
+
+    def test_controls_for_reasoning_models_apply(self, server):
+        check_reasoning_controls(server)
+
+    def test_controls_tied_to_a_position_apply(self, server):
+        def tokens(bias, **controls):
+            params = {"temperature": 0, "max_new_tokens": 6, "logit_bias": bias}
+            body = {"input_ids": [1], "sampling_params": params | {"custom_params": controls}}
+            return post(server, body).json()["output_ids"]
+
+        stuck, ending = {"64": 90, "65": 60}, {"64": 60, str(TINY_EOS): 90}
+        assert tokens(stuck, begin_suppress_tokens=[64]) == [65, 64, 64, 64, 64, 64]
+        assert tokens(stuck, forced_bos_token_id=7, forced_eos_token_id=8) == [7, *[64] * 4, 8]
+        assert tokens(ending, min_length=4) == [64, 64, 64, TINY_EOS]
+        late = tokens({"64": 90, str(TINY_EOS): 30}, exponential_decay_length_penalty=[2, 9])
+        assert late == [64, 64, 64, TINY_EOS]
+
+    def test_failures_are_counted_by_cause(self, server):
+        check_metrics(server)
 
     def test_controls_travel_in_an_openai_request(self, server):
         controls = {"thinking_token_budget": 2, "bad_words": ["a"]}
@@ -255,6 +206,20 @@ def test_two_ranks_give_one_ranks_tokens(tiny_model, tmp_path, stock, drawn, fla
         unseeded = post(server, body).json()
         params["custom_params"] = {"trace_decode_token_ids": unseeded["output_ids"]}
         assert_same(post(server, body).json(), unseeded)
+
+
+@pytest.mark.ranks
+def test_every_pipeline_stage_ends_a_failed_request(tiny_model, tmp_path, stock, drawn):
+    flags = (*SAMEDRAW, *CHUNKED, "--pp-size", "2", "--enable-metrics")
+    with serve(tiny_model, tmp_path, *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
+        check_failure(server, regex="[ab]+")
+        at_once = {"regex": "x", "custom_params": {"no_repeat_ngram_size": 1}}
+        reply = post(server, {"text": "x", "sampling_params": at_once})
+        assert (reply.status_code, NO_TOKEN in reply.text) == (500, True)
+        check_metrics(server)
+        assert server.log.read_text().count("ends with an error") == 2 * 3
+        check_mixed_load(server, stock, drawn)  # A stage that kept one would now be out of step.
+        check_masks(server)
 
 
 @pytest.mark.model

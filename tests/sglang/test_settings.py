@@ -1,9 +1,19 @@
 """The switch, and what it refuses at start-up."""
 
+import json
+from unittest.mock import patch
+
 import pytest
+from sglang.srt.arg_groups import validation_hook
 from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
+
+from samedraw import _C
+from samedraw.sglang.support import logger
+
+NGRAM = "--speculative-algorithm NGRAM"
+KEY = "9d2c5680a1b3f7e5"
 
 
 @pytest.fixture
@@ -16,6 +26,7 @@ def resolve(tiny_model):
             f"--model-path {tiny_model} {common} {backend} {flags}".split()
         )
         settings.resolve_once()
+        validation_hook.check_watermark_server_args(settings)
         return resolving_view(settings)
 
     return resolve
@@ -30,12 +41,15 @@ def test_the_backend_outlasts_the_settings_that_reset_it(resolve):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--speculative-algorithm NGRAM",
+        "--speculative-algorithm UNO",
+        "--speculative-algorithm DFLY",
+        f"--speculative-accept-threshold-single 0.9 {NGRAM}",
+        f"--speculative-accept-threshold-acc 0.9 {NGRAM}",
+        f"--enable-nvidia-megakernel {NGRAM}",
         "--dllm-algorithm LowConfidence",
         "--enable-watermark",
+        "--watermark-algorithm synthid --enable-watermark",
         "--rl-on-policy-target fsdp",
-        "--pp-size 2",
-        "--disaggregation-mode prefill",
         "--device xpu",
     ],
 )
@@ -45,10 +59,48 @@ def test_a_flag_that_cannot_be_served_is_refused_by_name(resolve, flags):
 
 
 @pytest.mark.parametrize(
-    "name", ["SGLANG_RETURN_ORIGINAL_LOGPROB", "SGLANG_SYNC_TOKEN_IDS_ACROSS_TP"]
+    "name",
+    [
+        "SGLANG_RETURN_ORIGINAL_LOGPROB",
+        "SGLANG_SYNC_TOKEN_IDS_ACROSS_TP",
+        "SGLANG_SIMULATE_ACC_LEN",
+        "SAMEDRAW_ON_NAN",
+    ],
 )
 def test_a_variable_is_refused_too_but_only_with_this_backend(resolve, monkeypatch, name):
     monkeypatch.setenv(name, "1")
     with pytest.raises(ValueError, match=name):
-        resolve()
-    assert resolve(backend="pytorch").sampling_backend == "pytorch"
+        resolve(NGRAM)
+    assert resolve(NGRAM, backend="pytorch").sampling_backend == "pytorch"
+
+
+def test_a_build_without_cuda_is_refused_on_a_gpu_before_any_process_starts(resolve, monkeypatch):
+    monkeypatch.setattr(_C, "cuda_archs", list)
+    with pytest.raises(ValueError, match="--device cuda: samedraw was built without CUDA"):
+        resolve("--device cuda")
+
+
+@pytest.mark.parametrize("rule", ["rejection-sampling", "block-verification"])
+def test_another_lossless_rule_is_replaced_and_the_log_says_so(resolve, rule):
+    with patch.object(logger, "warning") as warn:
+        settings = resolve(f"{NGRAM} --speculative-use-{rule}")
+    assert not settings.speculative_use_rejection_sampling
+    assert not settings.speculative_use_block_verification
+    (message, flag), _ = warn.call_args
+    assert f"takes the place of --speculative-use-{rule}" in message % flag
+
+
+def test_a_watermark_starts_with_this_backend_and_keeps_sglangs_checks_of_it(resolve):
+    def marking(**config):
+        text = json.dumps({"key": KEY} | config, separators=(",", ":"))
+        return f"--enable-watermark --watermark-config {text}"
+
+    assert resolve(f"{marking(key_b='7')} {NGRAM}").watermark_key == KEY
+    for flags, backend, message in [
+        (marking(mixing_probability=0.2), "samedraw", "requires key_b"),
+        (f"{marking()} --enable-custom-logit-processor", "samedraw", "custom-logit-processor"),
+        (marking(), "pytorch", "requires --device cuda"),
+    ]:
+        with pytest.raises(ValueError, match=message) as refusal:
+            resolve(flags, backend)
+        assert KEY not in str(refusal.value)

@@ -127,15 +127,12 @@ def seeded_bodies(count):
 
 
 @torch.no_grad()
-def seeded_tokens(model_folder, bodies):
+def seeded_tokens(model_folder, bodies, watermark=None):
     """What a `Runner` draws for each of `seeded_bodies`, from transformers' logits."""
     model, results = AutoModelForCausalLM.from_pretrained(model_folder), []
     for body in bodies:
-        given, prompt, runner = (
-            body["sampling_params"],
-            body["input_ids"],
-            samedraw.Runner(TINY_VOCAB),
-        )
+        given, prompt = body["sampling_params"], body["input_ids"]
+        runner = samedraw.Runner(TINY_VOCAB, watermark=watermark)
         fields = {"seed": given["sampling_seed"], "temperature": given["temperature"]}
         runner.add_request("a", prompt, samedraw.SamplingParams(**fields, **given["custom_params"]))
         for _ in range(given["max_new_tokens"]):

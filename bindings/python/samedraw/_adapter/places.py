@@ -18,10 +18,10 @@ class Own(NamedTuple):
 
 
 class Row(NamedTuple):
-    """For each engine, its own field, or the reason why no request can set this one."""
+    """For each engine: its own field, why no request can set this one, or None for the mapping."""
 
-    vllm: Own | str
-    sglang: Own | str
+    vllm: Own | str | None
+    sglang: Own | str | None
 
 
 _NO_PLACE = "the engine's replies have no place for it"
@@ -39,9 +39,7 @@ PLACES = {
     "prompt_logprob_start": Row(Own("prompt_logprob_start"), Own("logprob_start_len")),
     "prompt_logprob_token_ids": Row(Own("prompt_logprob_token_ids"), Own("token_ids_logprob")),
     "watermark": Row(Own("watermarking"), Own("watermark")),
-    "repetition_detection": Row(
-        Own("repetition_detection"), "SGLang does the stopping, and has no such rule"
-    ),
+    "repetition_detection": Row(Own("repetition_detection"), None),
     "return_sampling_mask": Row(_MASKS_FLAG, Own("return_sampling_mask")),
     "max_kept_tokens": Row(_MASKS_FLAG, "SGLang's limit is --sampling-mask-max-tokens"),
     "return_entropy": Row(_NO_PLACE, _NO_PLACE),
@@ -69,5 +67,6 @@ def refusals(engine: Engine) -> dict[str, str]:
         if isinstance(place, Own):
             advice = f"give it as {place.name}, a field of the request itself"
             place = f"{engine} acts on it too, so {advice}"
-        reasons[field] = place
+        if place is not None:
+            reasons[field] = place
     return reasons

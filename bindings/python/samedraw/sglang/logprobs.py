@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from sglang.srt.layers.logits_processor import SamplingMaskOutput, SamplingMaskStatus
+from sglang.srt.runtime_context import get_exec
 
 if TYPE_CHECKING:
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
@@ -19,11 +20,21 @@ _FLOOR = torch.finfo(torch.float32).min
 
 
 def write(
-    target: LogitsProcessorOutput, out: Output, counts: list[int], named: list[list[int]]
+    target: LogitsProcessorOutput,
+    out: Output,
+    counts: list[int],
+    named: list[list[int]],
+    width: int | None,
 ) -> None:
-    """Write each row's logprob, its top `counts[i]`, and the logprobs of `named[i]`."""
+    """Write each row's logprob, with request i's top `counts[i]` and the logprobs of `named[i]`.
+
+    `width` is the number of rows that each request has under speculation, and else None.
+    """
     ids, values = _table(out)
-    target.next_token_logprobs = values[:, 0].clamp(min=_FLOOR)
+    target.next_token_logprobs = _by_request(values[:, 0].clamp(min=_FLOOR), width)
+    if width is not None:
+        counts = [count for count in counts for _ in range(width)]
+        named = [tokens for tokens in named for _ in range(width)]
 
     if any(counts):
         top_values = values[:, 1:].clamp(min=_FLOOR)
@@ -42,22 +53,27 @@ def write(
         target.next_token_token_ids_logprobs_idx = named
 
 
-def masks(twins: Output, info: SamplingBatchInfo, max_tokens: int) -> SamplingMaskOutput:
+def masks(twins: Output, info: SamplingBatchInfo, width: int | None) -> SamplingMaskOutput:
     """A top n of processed logprobs is the kept set, followed by -inf."""
-    ids, values = (part[info.sampling_mask_batch_indices] for part in _table(twins))
-    kept = values[:, 1:]
-    lengths = (kept > -math.inf).sum(dim=1, dtype=torch.int32)
-    statuses = torch.where(
-        lengths > max_tokens, int(SamplingMaskStatus.OVERFLOW), int(SamplingMaskStatus.OK)
-    )
+    asking = info.sampling_mask_batch_indices
+    ids, values = (_by_request(part, width)[asking] for part in _table(twins))
+    kept = values[..., 1:]
+    lengths = (kept > -math.inf).sum(dim=-1, dtype=torch.int32)
+    is_cut = lengths > get_exec().features.sampling_mask_max_tokens
+    statuses = torch.where(is_cut, int(SamplingMaskStatus.OVERFLOW), int(SamplingMaskStatus.OK))
     with_support = info.sampling_support_logprobs_capture_indices
     return SamplingMaskOutput(
-        token_ids=ids[:, 1:].contiguous(),
+        token_ids=ids[..., 1:].contiguous(),
         lengths=lengths,
-        selected_logprobs=values[:, 0].contiguous(),
+        selected_logprobs=values[..., 0].contiguous(),
         support_logprobs=None if with_support is None else kept[with_support],
         statuses=statuses.to(torch.int32),
+        num_accept_tokens=None if width is None else twins.num_sampled[asking].clamp(min=1),
     )
+
+
+def _by_request(rows: torch.Tensor, width: int | None) -> torch.Tensor:
+    return rows if width is None else rows.unflatten(0, (-1, width))
 
 
 def _distinct(ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -73,4 +89,5 @@ def _table(out: Output) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and values, with the sampled token first. A step of idle rows has none of its own."""
     if (table := out.logprobs_tensors) is not None:
         return table.logprob_token_ids, table.logprobs
-    return out.sampled_token_ids, torch.zeros_like(out.sampled_token_ids, dtype=torch.float32)
+    ids = out.sampled_token_ids.view(-1, 1)
+    return ids, torch.zeros_like(ids, dtype=torch.float32)

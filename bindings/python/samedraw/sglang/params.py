@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from samedraw import SamplingParams
+from samedraw import SamplingParams, derive_seed
 from samedraw._adapter import ExtraControls
 from samedraw.errors import ParameterError
 from samedraw.params import is_greedy
@@ -18,6 +19,9 @@ EXTRAS = ExtraControls("SGLang")
 # SGLang measures top-p on the whole distribution, not on what top-k or min-p leave.
 _FILTER_ORDER = ("temperature", "top_n_sigma", "top_h", "top_p", "min_p", "top_k")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_ACT_ON_STOP_IDS = ("min_tokens", "min_length", "exponential_decay_length_penalty")
+
+_BUDGETS: weakref.WeakKeyDictionary[Req, int | None] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,17 @@ class Plan:
 
 
 def make_plan(
-    req: Req, vocab_size: int, *, is_deterministic: bool = False, max_mask_tokens: int
+    req: Req,
+    vocab_size: int,
+    *,
+    is_deterministic: bool = False,
+    is_marked: bool = False,
+    max_mask_tokens: int,
 ) -> Plan:
     """Raises ValueError or TypeError for a request that cannot be served as it is written."""
     given = req.sampling_params
-    if given.max_new_tokens == 0:
+    # SGLang sends the prompt of several completions ahead, with no room for a token, to cache it.
+    if given.max_new_tokens == 0 and given.n == 1:
         refuse_controls(req, "max_new_tokens=0")
     extras = _read_controls(req)
 
@@ -53,12 +63,9 @@ def make_plan(
         "seed": _seed(req, is_deterministic),
         "logit_bias": {int(token): bias for token, bias in (given.logit_bias or {}).items()},
         "logprobs_mode": "tempered_logprobs",
+        "watermark": is_marked,
+        **_temperature_and_top_k(given, extras, vocab_size),
     }
-    if given.top_k == 1:  # SGLang's own spelling of temperature 0.
-        fields["temperature"] = 0.0
-    else:
-        top_k = given.top_k if given.top_k < vocab_size else 0
-        fields.update(temperature=given.temperature, top_k=top_k)
     if req.return_logprob:
         fields["logprobs"] = req.logprob.top_logprobs_num
         fields["logprob_token_ids"] = req.logprob.token_ids_logprob or None
@@ -67,16 +74,24 @@ def make_plan(
     scales_output = given.repetition_penalty != 1 and extras.keys().isdisjoint(
         (*_PENALTIES, "penalty_last_n")
     )
-    has_more = bool(extras or given.frequency_penalty or given.presence_penalty or given.logit_bias)
+    edits = given.frequency_penalty or given.presence_penalty or given.logit_bias
+    has_more = bool(extras or edits or is_marked)  # A watermark's context reaches into the prompt.
     leaves_penalties = scales_output and has_more
     if not leaves_penalties:
         fields.update({name: getattr(given, name) for name in _PENALTIES})
-        if given.min_new_tokens:
-            fields.update(
-                min_tokens=given.min_new_tokens, stop_token_ids=_stop_ids(req, vocab_size)
-            )
+        fields["min_tokens"] = given.min_new_tokens
 
-    params = SamplingParams(**EXTRAS.merge(fields, extras))
+    fields = EXTRAS.merge(fields, extras)
+    if any(fields.get(name) for name in _ACT_ON_STOP_IDS):
+        fields["stop_token_ids"] = _stop_ids(req, vocab_size)
+    if fields.get("forced_eos_token_id") is not None:
+        fields["max_tokens"] = _BUDGETS.get(req, given.max_new_tokens) or None
+    if "top_k" in (thinking := fields.get("thinking_params") or {}) and not fields["temperature"]:
+        # A greedy request asks to sample inside the block.
+        fields["thinking_params"] = {"temperature": given.temperature, **thinking}
+    params = SamplingParams(**fields)
+    if given.n > 1 and not is_greedy(params):
+        _refuse_equal_completions(given, is_deterministic, is_marked)
     return Plan(
         params,
         hides_prompt=scales_output and not has_more,
@@ -85,6 +100,11 @@ def make_plan(
         if req.return_sampling_mask
         else None,
     )
+
+
+def note_budget(req: Req) -> None:
+    """Keep a request's `max_new_tokens`, which a prefill server is about to lower to 1."""
+    _BUDGETS.setdefault(req, req.sampling_params.max_new_tokens)
 
 
 def refuse_controls(req: Req, mode: str) -> None:
@@ -104,12 +124,37 @@ def _read_controls(req: Req) -> dict[str, Any]:
     )
 
 
-def _seed(req: Req, is_deterministic: bool) -> int | None:
-    """SGLang's own choice, on which tensor-parallel ranks agree. There, -1 is a seed too."""
+def _temperature_and_top_k(given: Any, extras: dict[str, Any], vocab_size: int) -> dict[str, Any]:
+    """SGLang spells temperature 0 as top_k 1 at temperature 1, and takes any top_k 1 as greedy."""
+    is_literal = given.temperature != 1 and not extras.keys().isdisjoint(("temperature", "top_k"))
+    if given.top_k == 1 and not is_literal:
+        return {"temperature": 0.0}
+    return {
+        "temperature": given.temperature,
+        "top_k": given.top_k if given.top_k < vocab_size else 0,
+    }
+
+
+def _seed(req: Req, is_deterministic: bool) -> int:
+    """SGLang's own choice, on which all ranks agree. There, -1 is a seed too."""
     seed: int | None = req.sampling_params.sampling_seed
     if seed is None:
         seed = 42 if is_deterministic else req.filler_seed
-    return None if seed is None else seed % 2**64
+    # A request that the scheduler built itself has no filler seed.
+    return derive_seed(req.rid) if seed is None else seed % 2**64
+
+
+def _refuse_equal_completions(given: Any, is_deterministic: bool, is_marked: bool) -> None:
+    if is_marked:
+        raise ParameterError(
+            f"n={given.n} completions would be equal under SGLang's watermark, in which the seed "
+            'has no part; send "watermark": {"enabled": false}, or n=1'
+        )
+    if is_deterministic and given.sampling_seed is None:
+        raise ParameterError(
+            f"n={given.n} completions would be equal, since --enable-deterministic-inference "
+            "gives each the seed 42; send a seed, from which each gets its own"
+        )
 
 
 def _stop_ids(req: Req, vocab_size: int) -> list[int]:
@@ -120,13 +165,26 @@ def _stop_ids(req: Req, vocab_size: int) -> list[int]:
 
 
 def _twin(params: SamplingParams, vocab_size: int, max_mask_tokens: int) -> SamplingParams:
-    if is_greedy(params):  # Its processed logprobs would cover every token.
-        params = params.replace(temperature=1, top_k=1, keep_ties=False, filter_order=["top_k"])
-    is_bounded = 0 < params.top_k <= max_mask_tokens and not params.keep_ties
+    thinking: Any = params.thinking_params or {}
+    own = params.replace(thinking_params=None)
+    outside, inside = _filters_of_twin(own), _filters_of_twin(own.replace(**thinking))
     # One token beyond the server's limit shows that the set is too long.
-    width = params.top_k if is_bounded else max_mask_tokens + 1
+    width = max(
+        filters["top_k"]
+        if 0 < filters["top_k"] <= max_mask_tokens and not filters["keep_ties"]
+        else max_mask_tokens + 1
+        for filters in (outside, inside)
+    )
     return params.replace(
+        **outside,
+        thinking_params=thinking | inside if thinking else None,
         logprobs=min(width, vocab_size),
         logprob_token_ids=None,
         logprobs_mode="processed_logprobs",
     )
+
+
+def _filters_of_twin(params: SamplingParams) -> dict[str, Any]:
+    only_top = {"temperature": 1, "top_k": 1, "keep_ties": False, "filter_order": ["top_k"]}
+    # A greedy request's processed logprobs would cover every token.
+    return only_top if is_greedy(params) else {name: getattr(params, name) for name in only_top}

@@ -6,10 +6,15 @@ engine with any other backend is left as it is.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from samedraw.sglang.support import BACKEND, check_settings, warn_if_untested
+from samedraw._adapter.hooks import wrap
+from samedraw.sglang.support import BACKEND, check_settings, check_watermark, logger
+
+# Other rules for accepting drafts that keep the target's distribution, as samedraw's rule does.
+_REPLACED = ("speculative_use_rejection_sampling", "speculative_use_block_verification")
 
 
 def register() -> None:
@@ -27,10 +32,33 @@ def _resolve(server_args: Any, step: Callable[[Any], None]) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
     step(server_args)
-    if server_args.sampling_backend == BACKEND:  # The record keeps what the operator gave.
-        check_settings(resolving_view(server_args))
-        # --device cpu and --enable-deterministic-inference would each put "pytorch" in its place.
-        declare_resolution(server_args, "samedraw", sampling_backend=BACKEND)
+    if server_args.sampling_backend != BACKEND:  # The record keeps what the operator gave.
+        return
+    settings = resolving_view(server_args)
+    check_settings(settings)
+    _replace_watermark_check()
+    # --device cpu and --enable-deterministic-inference would each put "pytorch" in its place.
+    declare_resolution(server_args, "samedraw", sampling_backend=BACKEND)
+    for name in _REPLACED:
+        if getattr(settings, name):
+            flag = name.replace("_", "-")
+            logger.warning("samedraw's own verification of drafts takes the place of --%s", flag)
+            declare_resolution(server_args, "samedraw", **{name: False})
+
+
+@functools.cache
+def _replace_watermark_check() -> None:
+    from sglang.srt.arg_groups import validation_hook
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    def check(stock: Callable[[Any], None], server_args: Any) -> None:
+        settings = resolving_view(server_args)
+        if settings.sampling_backend == BACKEND and settings.enable_watermark:
+            check_watermark(settings)
+        else:
+            stock(server_args)
+
+    wrap(validation_hook, "check_watermark_server_args", check)
 
 
 def _make_sampler() -> Any:
@@ -43,6 +71,5 @@ def _make_sampler() -> Any:
 
     from samedraw.sglang.scheduler import install
 
-    warn_if_untested()
     install()
     return Sampler()

@@ -20,29 +20,30 @@ if TYPE_CHECKING:
     from samedraw import Runner
     from samedraw.sglang.params import Plan
 
+NAMES_PER_SLOT = 3
+"""A request, its twin, and a filler."""
+
 
 def _name(req: Req) -> str:
     return str(req.kv.req_pool_idx)
 
 
-def twin_of(name: str) -> str:
-    """The name of the request that reports this one's sampling masks."""
+def _twin_of(name: str) -> str:
     return f"{name}/mask"
 
 
-class Requests(RequestTable):
-    """The table, in SGLang's terms. `checker` is a small CPU runner with the same settings."""
+class Plans:
+    """How each request is served. `checker` is a small CPU runner with the sampler's settings.
 
-    def __init__(self, runner: Runner, checker: Runner, make_plan: Callable[[Req], Plan]) -> None:
-        super().__init__(runner, logger)
+    Every pipeline stage has these, so that all refuse the same requests.
+    """
+
+    def __init__(self, checker: Runner, make_plan: Callable[[Req], Plan]) -> None:
         self._checker, self._make_plan = checker, make_plan
         self._plans: weakref.WeakKeyDictionary[Req, Plan] = weakref.WeakKeyDictionary()
-        self._launched: Sequence[Req] = ()
-        self._owners: dict[str, Req] = {}
-        self._outdated: set[str] = set()
 
-    def plan(self, req: Req) -> Plan:
-        """Return how a request is served. Raises ValueError or TypeError if it cannot be."""
+    def get(self, req: Req) -> Plan:
+        """Raises ValueError or TypeError for a request that cannot be served."""
         if req not in self._plans:
             plan = self._make_plan(req)
             self._checker.add_request("check", [], plan.params)
@@ -50,16 +51,32 @@ class Requests(RequestTable):
             self._plans[req] = plan
         return self._plans[req]
 
+    def find(self, req: Req) -> Plan | None:
+        """Return None for a request that cannot be served."""
+        with contextlib.suppress(TypeError, ValueError):
+            return self.get(req)
+        return None
+
     def leaves_penalties(self, req: Req) -> bool:
         """Whether SGLang has to keep this request's penalty tables."""
-        plan = self._find_plan(req)
+        plan = self.find(req)
         return plan is not None and plan.leaves_penalties
+
+
+class Requests(RequestTable):
+    """The table, in SGLang's terms. Only the last pipeline stage has one."""
+
+    def __init__(self, runner: Runner, plans: Plans) -> None:
+        super().__init__(runner, logger)
+        self._plans = plans
+        self._owners: dict[str, Req] = {}
+        self._outdated: set[str] = set()
 
     def named_ids(self, name: str | None) -> list[int]:
         """The tokens whose logprobs a row reports."""
         if name is None or name in self.refusals:
             return []
-        return self._plans[self._owners[name]].params.logprob_token_ids or []
+        return self._plans.get(self._owners[name]).params.logprob_token_ids or []
 
     def note_admitted(self, reqs: Sequence[Req]) -> None:
         """Each prefill chunk admits its request, and so does resuming after a retraction."""
@@ -74,39 +91,49 @@ class Requests(RequestTable):
             del self._owners[name]
             self._outdated.add(name)
 
-    def note_launched(self, reqs: Sequence[Req]) -> None:
-        """These are the requests of the step that `rows` will describe."""
-        self._launched = reqs
+    def names(
+        self, reqs: Sequence[Req], is_final: Sequence[bool] | None = None
+    ) -> list[str | None]:
+        """Bring the runner up to date, and name a step's requests.
 
-    def rows(self, is_final: Sequence[bool] | None) -> list[str | None]:
-        """Bring the runner up to date, and name a step's rows. An unfinished prefill's is idle."""
+        An unfinished prefill gets None, and so does a request that was never admitted or has ended.
+        """
         for outdated in self._outdated:
             self.remove(outdated)
-            self.remove(twin_of(outdated))
+            self.remove(_twin_of(outdated))
         self._outdated.clear()
-        reqs, self._launched = self._launched, ()
-        rows: list[str | None] = []
+        names: list[str | None] = []
         for i, req in enumerate(reqs):
             name = _name(req)
             is_sampled = (is_final is None or is_final[i]) and self._owners.get(name) is req
-            rows.append(name if is_sampled and (name in self.runner or self._start(name)) else None)
-        return rows
+            is_ready = is_sampled and (name in self.runner or self._start(name))
+            names.append(name if is_ready else None)
+        return names
 
-    def _find_plan(self, req: Req) -> Plan | None:
-        with contextlib.suppress(TypeError, ValueError):
-            return self.plan(req)
-        return None
+    def twins(self, names: Sequence[str | None]) -> list[str | None]:
+        """Name the requests that report these requests' sampling masks."""
+        twins = (name and _twin_of(name) for name in names)
+        return [twin if twin in self.runner else None for twin in twins]
+
+    def with_fillers(self, names: Sequence[str | None]) -> list[str | None]:
+        """Put a failed request in the place of each None, since an idle row cannot have drafts."""
+        return [name or self._filler(i) for i, name in enumerate(names)]
+
+    def _filler(self, index: int) -> str:
+        if (name := f"{index}/filler") not in self.runner:
+            self._refuse(name, "SGLang ran a request that it had not admitted")
+        return name
 
     def _start(self, name: str) -> bool:
         """No token of the request is in flight at its first step, so `output_ids` is whole."""
         req = self._owners[name]
-        plan = self._find_plan(req)
+        plan = self._plans.find(req)
         if plan is None and req.to_finish is not None:  # It was refused as it was queued.
             return False
         prompt = req.origin_input_ids
         if plan is not None and plan.hides_prompt:
             prompt = [-1] * len(prompt)  # These take up their positions, and match nothing.
-        self.admit(name, lambda: self.plan(req).params, prompt, req.output_ids)
+        self.admit(name, lambda: self._plans.get(req).params, prompt, req.output_ids)
         if plan is not None and (twin := plan.mask_params) is not None:
-            self.admit(twin_of(name), lambda: twin, prompt, req.output_ids)
+            self.admit(_twin_of(name), lambda: twin, prompt, req.output_ids)
         return True

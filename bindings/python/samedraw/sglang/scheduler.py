@@ -1,95 +1,95 @@
-"""Attach samedraw to the scheduler of this process.
-
-SGLang's hook registry only logs a hook that it cannot apply, and the engine would then sample
-without samedraw. These wrappers raise at start-up instead.
-"""
+"""Attach samedraw to the scheduler of this process."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from http import HTTPStatus
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import sglang
-from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.parser.reasoning_parser import ReasoningParser
-from sglang.srt.runtime_context import get_exec, get_serving
+from sglang.srt.runtime_context import (
+    get_device,
+    get_disagg,
+    get_exec,
+    get_parallel,
+    get_serving,
+    max_speculative_num_draft_tokens,
+)
 
 import samedraw
-from samedraw.sglang.params import make_plan, refuse_controls
-from samedraw.sglang.pipeline import Outcome, Pipeline
-from samedraw.sglang.requests import Requests
-from samedraw.sglang.support import logger, refusal
+from samedraw._adapter import Metrics
+from samedraw._adapter.hooks import wrap
+from samedraw.sglang import failures, repetition, speculation
+from samedraw.sglang.params import Plan, make_plan, note_budget, refuse_controls
+from samedraw.sglang.pipeline import Pipeline
+from samedraw.sglang.requests import NAMES_PER_SLOT, Plans, Requests
+from samedraw.sglang.support import logger, on_nan, refusal, warn_if_untested
+from samedraw.sglang.watermark import is_marked, make_watermark
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
 
-_RUN_AHEAD = 8  # Overlap scheduling samples past the end of a request.
+_RUN_AHEAD = 8  # Steps. Overlap scheduling samples past the end of a request.
 
 
 @functools.cache
 def install() -> None:
-    """Add two steps to the start-up of the scheduler that is being built."""
+    """Add two steps to the start-up of the scheduler that is being built, before weights load."""
+    warn_if_untested()
+    samedraw.Runner(1, 1, get_device().device)  # Raises if this build has no code for the device.
 
     def init_memory_pools(stock: Callable[..., Any], scheduler: Scheduler) -> None:
         stock(scheduler)
-        # The runner reserves its memory now, before graphs are captured and the KV cache resized.
-        _replace_pipeline(scheduler)
+        take_over_sampling(scheduler)
 
     def get_init_info(stock: Callable[..., Any], scheduler: Scheduler) -> Any:
-        _attach(scheduler)
+        attach(scheduler)
         return stock(scheduler)
 
-    _wrap(Scheduler, "init_memory_pools", init_memory_pools)
-    _wrap(Scheduler, "get_init_info", get_init_info)
+    wrap(Scheduler, "init_memory_pools", init_memory_pools)
+    wrap(Scheduler, "get_init_info", get_init_info)
 
 
-def _replace_pipeline(scheduler: Scheduler) -> None:
-    model_runner = scheduler.tp_worker.model_runner
-    max_mask_tokens = get_exec().features.sampling_mask_max_tokens
-    model_runner.sampling_pipeline = Pipeline(
-        _make_requests(scheduler, max_mask_tokens), model_runner.sampling_pipeline, max_mask_tokens
-    )
+def take_over_sampling(scheduler: Scheduler) -> None:
+    """The KV cache is allocated. Graphs are yet to be captured, and the cache to be resized."""
+    if not scheduler.spec_algorithm.is_none():
+        speculation.take_over_verification(scheduler.spec_algorithm)
+        speculation.draft_greedily(scheduler.tp_worker.model_runner.sampling_params_pool)
+    if scheduler.tp_worker.pp_group.is_last_rank:
+        _replace_pipeline(scheduler)
 
 
 @functools.cache  # SGLang may ask a scheduler for its init info again.
-def _attach(scheduler: Scheduler) -> None:
+def attach(scheduler: Scheduler) -> None:
     """The scheduler is complete, and about to report that it is ready."""
     if scheduler.uocr_runtime is not None:
         raise refusal("Unlimited-OCR v2, whose runtime chooses tokens itself")
-    requests = scheduler.tp_worker.model_runner.sampling_pipeline.requests
-    _follow_requests(scheduler, requests)
-    _end_failed_requests(scheduler.batch_result_processor)
+    metrics = _make_metrics(scheduler.metrics_collector_context)
+    _check_requests(scheduler, metrics)
+    failures.end_failed_requests(scheduler, metrics)
+    failures.relay_failures(scheduler)
     logger.info(
         "samedraw %s samples for SGLang %s (%s)",
         samedraw.__version__,
         sglang.__version__,
-        requests.runner.device,
+        scheduler.tp_worker.model_runner.device,
     )
 
 
-def _make_requests(scheduler: Scheduler, max_mask_tokens: int) -> Requests:
-    model_runner, model = scheduler.tp_worker.model_runner, scheduler.model_config
-    make_runner = functools.partial(
+@functools.cache
+def _runner_factory(scheduler: Scheduler) -> Callable[..., samedraw.Runner]:
+    model = scheduler.model_config
+    return functools.partial(
         samedraw.Runner,
-        model.vocab_size,
-        seed=0,  # For a request that SGLang built itself. All ranks must agree on it.
+        model.token_id_vocab_size,  # `vocab_size` may count the head's padding.
         stop=False,
-        max_model_len=model.context_len + _RUN_AHEAD,
+        max_model_len=model.context_len + _RUN_AHEAD * (max_speculative_num_draft_tokens() or 1),
+        watermark=make_watermark(get_exec().features),
+        on_nan=on_nan(),
         **_thinking_markers(scheduler.tokenizer),
     )
-    num_slots = len(model_runner.req_to_token_pool.req_to_token)
-    plan = functools.partial(
-        make_plan,
-        vocab_size=model.vocab_size,
-        is_deterministic=get_exec().deterministic.enable_deterministic_inference,
-        max_mask_tokens=max_mask_tokens,
-    )
-    # Each request may have a twin.
-    runner = make_runner(max_num_reqs=2 * num_slots, device=model_runner.device)
-    return Requests(runner, make_runner(max_num_reqs=1, device="cpu"), plan)
 
 
 def _thinking_markers(tokenizer: Any) -> dict[str, Any]:
@@ -103,21 +103,28 @@ def _thinking_markers(tokenizer: Any) -> dict[str, Any]:
     return {"think_start_ids": start, "think_end_ids": end} if start and end else {}
 
 
-def _follow_requests(scheduler: Scheduler, requests: Requests) -> None:
-    def enqueue(stock: Callable[..., Any], req: Req, *args: Any, **kwargs: Any) -> Any:
-        if req.to_finish is None and not req.finished():
-            try:
-                requests.plan(req)
-            except (TypeError, ValueError) as error:
-                req.set_finish_with_abort(str(error))
-        return stock(req, *args, **kwargs)
+@functools.cache
+def _plans_of(scheduler: Scheduler) -> Plans:
+    checker, features = _runner_factory(scheduler)(1), get_exec().features
 
-    def start_beams(stock: Callable[..., Any], self: Any, req: Req, *args: Any) -> Any:
-        try:  # SGLang is about to replace the request's parameters.
-            refuse_controls(req, "beam search")
-        except (TypeError, ValueError) as error:
-            return str(error)
-        return stock(self, req, *args)
+    def plan(req: Req) -> Plan:
+        return make_plan(
+            req,
+            checker.vocab_size,
+            is_deterministic=get_exec().deterministic.enable_deterministic_inference,
+            is_marked=is_marked(req.sampling_params, features),
+            max_mask_tokens=features.sampling_mask_max_tokens,
+        )
+
+    return Plans(checker, plan)
+
+
+def _replace_pipeline(scheduler: Scheduler) -> None:
+    model_runner = scheduler.tp_worker.model_runner
+    num_slots = len(model_runner.req_to_token_pool.req_to_token)
+    runner = _runner_factory(scheduler)(NAMES_PER_SLOT * num_slots, model_runner.device)
+    requests = Requests(runner, _plans_of(scheduler))
+    pipeline = model_runner.sampling_pipeline = Pipeline(requests, model_runner.sampling_pipeline)
 
     def admit(stock: Callable[..., Any], reqs: list[Req]) -> None:
         stock(reqs)
@@ -128,62 +135,57 @@ def _follow_requests(scheduler: Scheduler, requests: Requests) -> None:
         requests.note_released(req)
 
     def launch(stock: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        requests.note_launched(batch.reqs)  # The pipeline sees only ids, which clients choose.
+        if not kwargs.get("is_verify"):
+            pipeline.launched = batch.reqs
         return stock(batch, *args, **kwargs)
 
+    wrap(model_runner.sampling_params_pool, "admit", admit)
+    wrap(model_runner.sampling_params_pool, "release", release)
+    wrap(scheduler.tp_worker, "forward_batch_generation", launch)
+
+
+def _make_metrics(context: Any) -> Metrics | None:
+    """Every rank of a replica sees each failure, and the first one counts it."""
+    is_first = context.is_stats_logging_rank and get_parallel().pp_rank == 0
+    return Metrics(context.collector.labels) if context.enable_metrics and is_first else None
+
+
+def _check_requests(scheduler: Scheduler, metrics: Metrics | None) -> None:
+    """Answer a request that cannot be served with a 400, as it is queued."""
+    plans = _plans_of(scheduler)
+
+    def cause_of_refusal(check: Callable[[Req], Any], req: Req) -> str | None:
+        try:
+            check(req)
+        except (TypeError, ValueError) as error:
+            if metrics is not None:
+                metrics.count_failure("refused")
+            return str(error)
+        return None
+
+    def enqueue(stock: Callable[..., Any], req: Req, *args: Any, **kwargs: Any) -> Any:
+        is_live = req.to_finish is None and not req.finished()
+        if is_live and (cause := cause_of_refusal(plans.get, req)):
+            req.set_finish_with_abort(cause)
+        elif is_live and (rule := plans.get(req).params.repetition_detection):
+            repetition.stop_at_loop(req, rule, _runner_factory(scheduler))
+        return stock(req, *args, **kwargs)
+
+    def set_budget(stock: Callable[..., Any], req: Req) -> None:
+        if get_disagg().disaggregation_mode == "prefill":
+            note_budget(req)
+        stock(req)
+
+    def start_beams(stock: Callable[..., Any], self: Any, req: Req, *args: Any) -> Any:
+        # SGLang is about to replace the request's parameters.
+        check = functools.partial(refuse_controls, mode="beam search")
+        return cause_of_refusal(check, req) or stock(self, req, *args)
+
     def keep_penalties(stock: Callable[..., Any], reqs: list[Req]) -> None:
-        stock([req for req in reqs if requests.leaves_penalties(req)])
+        stock([req for req in reqs if plans.leaves_penalties(req)])
 
-    pool = scheduler.sampling_params_pool
     if scheduler.is_generation:
-        _wrap(scheduler, "_add_request_to_queue", enqueue)
-    _wrap(type(scheduler.beam_coordinator), "validate_and_init", start_beams)
-    _wrap(scheduler.tp_worker, "forward_batch_generation", launch)
-    _wrap(pool, "admit", admit)
-    _wrap(pool, "release", release)
-    _wrap(pool.penalty_state_pool, "alloc", keep_penalties)
-
-
-def _end_failed_requests(processor: Any) -> None:
-    """No row can fail in SGLang, so a request is ended before its placeholder becomes output."""
-
-    def prefill(stock: Callable[..., Any], self: Any, batch: Any, result: Any) -> None:
-        for req, reason in _failed(self, batch, result):
-            req.request_discard(reason)
-        stock(self, batch, result)
-
-    def decode(stock: Callable[..., Any], self: Any, batch: Any, result: Any) -> None:
-        for req, reason in _failed(self, batch, result):
-            self.resolve_output_ids(result, batch)  # A grammar would replace the reason later.
-            req.request_finish(reason)
-            req.finished_len = len(req.output_ids)
-        stock(self, batch, result)
-
-    # The instance is frozen.
-    _wrap(type(processor), "process_batch_result_prefill", prefill)
-    _wrap(type(processor), "process_batch_result_decode", decode)
-
-
-def _failed(processor: Any, batch: Any, result: Any) -> Iterator[tuple[Req, FINISH_ABORT]]:
-    outputs = getattr(result, "auxiliary_host_output", None)  # An embedding has none.
-    for outcome in getattr(outputs, "outputs", (outputs,)):
-        if not isinstance(outcome, Outcome):
-            continue
-        if result.copy_done is not None:
-            result.copy_done.synchronize()
-        for row, cause in outcome.failures().items():
-            req = batch.reqs[row]
-            if processor.still_in_batch(req) and req.beam_group is None:
-                logger.error("Request %s ends with an error: %s", req.rid, cause)
-                status = HTTPStatus.INTERNAL_SERVER_ERROR
-                yield req, FINISH_ABORT(cause, status, "InternalServerError")
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(stock, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
+        wrap(scheduler, "_add_request_to_queue", enqueue)
+        wrap(scheduler, "init_req_max_new_tokens", set_budget)
+    wrap(type(scheduler.beam_coordinator), "validate_and_init", start_beams)
+    wrap(scheduler.sampling_params_pool.penalty_state_pool, "alloc", keep_penalties)
