@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import samedraw
-from samedraw.cli import arguments
+from samedraw.cli import arguments, check_arguments
 
 # Each one's summary and arguments. Its code is the module of the same name.
 COMMANDS = {
@@ -22,6 +22,7 @@ COMMANDS = {
     "explain": ("Show what each sampling stage does to the next token.", arguments.add_explain),
     "detect": ("Test texts for a watermark.", arguments.add_detect),
     "bench": ("Time the sampler against one read of the logits.", arguments.add_bench),
+    "check": ("Check a running server, or compare two.", check_arguments.add_check),
     "parity": ("Check every layout and device against one CPU rank.", arguments.add_parity),
     "info": ("Show the versions, instruction set and GPU support.", arguments.add_info),
 }
