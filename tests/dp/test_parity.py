@@ -1,5 +1,7 @@
 """Every layout, on real processes, against one runner and against the float64 model."""
 
+import dataclasses
+import math
 import random
 from functools import partial
 
@@ -14,6 +16,7 @@ from samedraw import Runner, dp, info
 from samedraw.dp import parity
 from samedraw.dp.parity.drivers import DRIVERS
 from samedraw.dp.parity.script import first_difference, write_script
+from samedraw.fields import FIELDS
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,33 @@ def test_the_long_run_has_every_kind_of_event(script):
     assert {token.kept_overflow for token in tokens if token.kept_token_ids} == {True, False}
     assert any(token.named for token in tokens)
     assert any(token.entropy for token in tokens)
+
+
+def without(name, request):
+    """`watermark` is on by default, and a prompt that is scored needs some `prompt_logprobs`."""
+    if name not in request.params.fields_set:
+        return request
+    other = {"watermark": False, "prompt_logprobs": 1}.get(name)
+    return request._replace(params=request.params.replace(**{name: other}))
+
+
+def test_every_parameter_changes_some_result_of_the_commands_run():
+    whole = write_script(vocab_size=211, num_steps=100, seed=0)
+    idle = []
+    for name in FIELDS:
+        steps = [s._replace(added=[without(name, one) for one in s.added]) for s in whole.steps]
+        changed = dataclasses.replace(whole, steps=steps)
+        if not next(changed.differences(Runner(**whole.options())), None):
+            idle.append(name)
+    assert idle == []
+
+
+def test_the_digest_is_the_same_on_every_instruction_set_and_follows_each_bit(each_isa):
+    (digest,) = {write_script(211, 40, 0).digest() for _ in each_isa()}
+    script = write_script(211, 40, 0)
+    entry = next(e[0] for lists in script.expected for e in lists.logprobs if e)
+    entry.logprob = math.nextafter(entry.logprob, -1000)
+    assert script.digest() != digest
 
 
 def rows_checked_against_the_model(_rank, layout):

@@ -1,7 +1,9 @@
 import json
 
 import pytest
+from junitparser import JUnitXml
 
+import samedraw
 from dp.processes import torchrun
 from samedraw.cli import arguments, main, parity
 from samedraw.dp.parity.drivers import DRIVERS
@@ -20,11 +22,14 @@ def test_the_flag_offers_every_layout():
     assert list(arguments.PARITY_LAYOUTS) == list(DRIVERS)
 
 
-def test_a_difference_is_printed_and_fails_the_command(capsys, monkeypatch):
+def test_a_difference_is_printed_and_fails_the_command(capsys, monkeypatch, tmp_path):
     script = parity.write_script(100, 12, 0)
     script.expected[3].errors["ghost"] = "boo"
     monkeypatch.setattr(parity, "write_script", lambda *_: script)
-    assert main([*SMALL, "--layout", "vocab"]) == 1
+    assert main([*SMALL, "--layout", "vocab", "--junit", str(tmp_path / "junit.xml")]) == 1
+    ((case,),) = JUnitXml.fromfile(str(tmp_path / "junit.xml"))
+    assert case.name == "vocab on cpu"
+    assert "lists.errors['ghost']" in case.result[0].message
     printed = capsys.readouterr().out
     assert "DIFFERS" in printed
     assert "in vocab on cpu: rank 0, step 3: lists.errors['ghost'] is None" in printed
@@ -33,7 +38,11 @@ def test_a_difference_is_printed_and_fails_the_command(capsys, monkeypatch):
 def test_under_torchrun_only_rank_0_prints():
     done = torchrun(*SMALL, "--json")
     assert done.returncode == 0, done.stderr
-    assert [(row["ranks"], row["difference"]) for row in json.loads(done.stdout)] == [(2, None)] * 8
+    report = json.loads(done.stdout)
+    assert [(row["ranks"], row["difference"]) for row in report["results"]] == [(2, None)] * 8
+    assert report["settings"] == {"seed": 0, "steps": 12, "vocab_size": 100}
+    assert report["versions"]["version"] == samedraw.__version__
+    assert report["digest"] == parity.write_script(100, 12, 0).digest()
 
 
 @pytest.mark.parametrize("flags", [["--vocab-size", "3"], ["--ranks", "0"], ["--layout", "x"]])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from samedraw.bench import SUITES
 from samedraw.cli import flags
+from samedraw.cli.check_arguments import output_file
 from samedraw.request_body.names import COMPLETIONS, STOP_STRINGS
 
 DEFAULT_MAX_TOKENS = 64
@@ -227,7 +228,8 @@ def add_parity(parser: argparse.ArgumentParser) -> None:
         default=300,
         help="seconds to wait for a rank (default: %(default)s)",
     )
-    add("--json", action="store_true", help="print the results as JSON")
+    add("--json", action="store_true", help="print the results, versions and settings as JSON")
+    add("--junit", type=output_file, metavar="FILE", help="write the results as JUnit XML")
 
 
 def add_info(parser: argparse.ArgumentParser) -> None:

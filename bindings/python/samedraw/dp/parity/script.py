@@ -1,6 +1,8 @@
 """A long seeded run in which requests arrive, finish, fail and move, with one runner's results."""
 
 import dataclasses
+import hashlib
+import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,29 +14,15 @@ from torch import Tensor
 
 from samedraw.dp.merged_batch import NewRequest
 from samedraw.dp.parity.drivers import Sampler
+from samedraw.dp.parity.settings import SETTINGS, THINK_END, THINK_START, THINKING_FIELDS
 from samedraw.lists import Lists
 from samedraw.params import SamplingParams
 from samedraw.runner import Runner
+from samedraw.watermark import Watermark
 
 LEAST_VOCAB_SIZE = 16
 _MAX_REQUESTS = 12
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
-_SETTINGS: tuple[dict[str, Any], ...] = (
-    {"temperature": 0},
-    {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
-    {"temperature": 20, "top_p": 0.5},
-    {"min_p": 0.05, "return_sampling_mask": True},
-    {"return_sampling_mask": True, "max_kept_tokens": 3},
-    {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.25},
-    {"logit_bias": {1: 9.0, 2: 9.0}, "stop_token_ids": [2], "min_tokens": 2},
-    {"bad_words_token_ids": [[3], [1, 1]], "no_repeat_ngram_size": 2},
-    {"dry_multiplier": 0.8, "xtc_probability": 0.5, "typical_p": 0.9},
-    {"logprobs": 0},
-    {"logprobs": 5, "return_entropy": True},
-    {"logprobs": -1, "top_k": 7, "logprobs_mode": "processed_logprobs"},
-    {"logprob_token_ids": [0, 5], "logprobs_mode": "raw_logits"},
-    {"prompt_logprobs": 2},
-)
 
 
 class Step(NamedTuple):
@@ -66,7 +54,15 @@ class Script:
             "max_num_reqs": _MAX_REQUESTS,
             "eos_token_ids": [0],
             "seed": self.seed,
+            "think_start_ids": [THINK_START],
+            "think_end_ids": [THINK_END],
+            "watermark": Watermark(key=7, context_width=2),
         }
+
+    def digest(self) -> str:
+        """A hash of every expected token and logprob, which separate machines can compare."""
+        text = json.dumps([dataclasses.asdict(lists) for lists in self.expected], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def differences(self, sampler: Sampler) -> Iterator[str]:
         """Run every step, and describe each one whose lists are not as expected."""
@@ -160,11 +156,16 @@ class _ScriptWriter:
 
     def _new_request(self) -> NewRequest:
         rng = self.rng
-        fields: dict[str, Any] = {"max_tokens": rng.randint(1, 16)}
+        fields: dict[str, Any] = {"max_tokens": rng.randint(1, 16), "watermark": False}
         fields["seed"] = rng.choice([None, rng.getrandbits(63)])
-        for setting in rng.sample(_SETTINGS, rng.randint(0, 4)):
+        # Each setting has its turn: alone at first, and then among others.
+        turn, index = divmod(self.arrivals, len(SETTINGS))
+        for setting in (*rng.sample(SETTINGS, rng.randint(0, 3) if turn else 0), SETTINGS[index]):
             fields |= setting
-        prompt = [rng.randrange(self.script.vocab_size) for _ in range(rng.randint(1, 6))]
+        length = 1 if "forced_bos_token_id" in fields else rng.randint(3, 6)
+        prompt = [rng.randrange(self.script.vocab_size) for _ in range(length)]
+        if not THINKING_FIELDS.isdisjoint(fields):
+            prompt[-1] = THINK_START
         self.arrivals += 1
         request = NewRequest(f"request-{self.arrivals}", prompt, SamplingParams(**fields))
         self.requests[request.req_id] = request
