@@ -1,7 +1,7 @@
 """What the worker's adapter adds to `Runner.step`, in a running engine with a tiny model.
 
 After `ci/vllm setup`, run `ci/vllm python cpu v1 benchmarks/vllm_adapter.py`, or for the V2 model
-runner `ci/vllm python 0.35.0 v2 benchmarks/vllm_adapter.py`.
+runner `ci/vllm python 0.36.0 v2 benchmarks/vllm_adapter.py`.
 """
 
 import argparse

@@ -34,6 +34,11 @@ def test_a_field_outside_the_table_is_read(engine):
     assert ExtraControls(engine).read({"typ_p": 0.5, "a_connectors": 1}) == {"typical_p": 0.5}
 
 
+def test_a_flag_that_vllms_mapping_has_made_a_number_is_a_flag():
+    read = ExtraControls("vLLM").read({"keep_ties": 1, "p_less": 0, "top_k": 1})
+    assert SamplingParams(**read) == SamplingParams(keep_ties=True, top_k=1)
+
+
 def broken(*_):
     raise ValueError("found a NaN")
 
@@ -43,6 +48,7 @@ def broken(*_):
     [
         ({}, [-math.inf] * 3, "no_token"),
         ({"allowed_token_ids": [0]}, [-math.inf, 0, 0], "no_token"),
+        ({}, [math.nan, 1, 0], "nan"),
         ({"logits_processors": [broken]}, [0, 0, 0], "processor"),
     ],
 )

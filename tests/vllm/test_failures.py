@@ -7,10 +7,12 @@ import torch
 import vllm
 from harness import engine as engines
 from harness.engine import complete, only_v1, only_v2
-from harness.faults import without_checks, without_front_end
+from harness.faults import nan_logits, without_checks, without_front_end
 from harness.models import save_tiny_model
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.outputs import KVConnectorOutput
+
+from samedraw._adapter import cause_of
 
 VOCAB = 3000
 MASKED = "no token is left to sample: the request's masks and edits removed them all"
@@ -30,12 +32,6 @@ def beside_a_good_request(engine, **fields):
     outputs = engines.run(engine, requests)
     assert outputs["good"].outputs[0].token_ids == complete(engine).token_ids
     return outputs["bad"].outputs[0]
-
-
-def nan_logits(engine):
-    model = engines.model_runner(engine).model
-    compute = model.compute_logits
-    return mock.patch.object(model, "compute_logits", lambda states: compute(states) * torch.nan)
 
 
 def test_lists_too_long_for_vllms_own_sampler_are_applied(engine):
@@ -108,9 +104,21 @@ def test_the_client_and_the_log_get_the_one_cause(engine, log):
     assert (list(masked.token_ids), masked.stop_reason) == ([5], MASKED)
     with nan_logits(engine):
         broken = complete(engine)
-    assert broken.stop_reason == "no token is left to sample: every logit is NaN or -inf"
+    assert (list(broken.token_ids), cause_of(broken.stop_reason)) == ([], "nan")
     causes = [line.partition(" ends with an error: ")[2] for line in log.getvalue().splitlines()]
     assert causes == [MASKED, broken.stop_reason]
+
+
+def test_a_request_with_logprobs_fails_beside_another_with_logprobs(engine):
+    good = vllm.SamplingParams(max_tokens=4, seed=1, logprobs=2)
+    bad = vllm.SamplingParams(
+        logprobs=1, allowed_token_ids=[5], extra_args={"no_repeat_ngram_size": 1}
+    )
+    outputs = engines.run(engine, {"bad": ("Hello", bad), "good": ("Hello", good)})
+    failed, finished = (outputs[name].outputs[0] for name in ("bad", "good"))
+    assert (failed.stop_reason, len(failed.logprobs)) == (MASKED, 1)
+    alone = complete(engine, max_tokens=4, logprobs=2)
+    assert [list(row) for row in finished.logprobs] == [list(row) for row in alone.logprobs]
 
 
 def failing_step(engine):

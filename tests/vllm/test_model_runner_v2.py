@@ -1,5 +1,6 @@
 """The V2 adapter against vLLM's own V2 sampler, given the same logits and input batch."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
@@ -110,9 +111,25 @@ def test_nans_are_counted_for_each_request(tiny_model):
         model_runner.model.compute_logits = lambda states: compute(states).index_fill(
             1, torch.arange(3), torch.nan
         )
-        req_id = engine.add_request("a", "Hi", vllm.SamplingParams(ignore_eos=True))
-        engine.step()
-        assert engines.scheduler(engine).requests[req_id].num_nans_in_logits == 3
+        engine.add_request("a", "Hi", vllm.SamplingParams(ignore_eos=True))
+        (output,) = engine.engine_core.get_output().outputs
+        assert output.num_nans_in_logits == 3
+
+
+def test_vllms_penalty_table_is_freed_before_the_pool_of_sleep_mode_closes(tiny_model):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    if not hasattr(GPUModelRunner, "_init_runtime_state"):
+        pytest.skip("before vLLM 0.36 the pool stays open until the worker has loaded its model")
+    load_model, tables = GPUModelRunner.load_model, []
+
+    def load_in_pool(model_runner, *args, **kwargs):
+        pool = contextlib.ExitStack()
+        pool.callback(lambda: tables.append(model_runner.sampler.penalties_state.output_bin_counts))
+        load_model(model_runner, *args, **kwargs | {"runtime_allocation_context": pool})
+
+    with mock.patch.object(GPUModelRunner, "load_model", load_in_pool), engines.start(tiny_model):
+        assert tables == [None]
 
 
 def kept_sets(model, **options):

@@ -6,25 +6,42 @@ import re
 import httpx
 import pytest
 from harness import WORKER
+from harness.models import save_with_nan
 from harness.server import serve
+from prometheus_client.parser import text_string_to_metric_families
+
+import samedraw
 
 pytestmark = pytest.mark.server
 
 # Left alone, it repeats "a".
 BODY = {"max_tokens": 6, "temperature": 0, "logit_bias": {"64": 60, "65": 30}}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+LOOP = {"max_pattern_size": 1, "min_count": 3, "end_thinking": True}
+NAN_TOKEN = 200
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def post(tiny_model, tmp_path_factory):
+def server(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
     flags = ("--worker-cls", WORKER, "--chat-template", TEMPLATE)
-    with serve(tiny_model, tmp_path_factory.mktemp("server") / "log", *flags) as server:
-        assert server.listening_addresses() == {"127.0.0.1"}
-        with httpx.Client(base_url=f"{server.url}/v1", timeout=120, trust_env=False) as client:
-            yield lambda path="completions", **fields: client.post(
-                path, json=({"prompt": "Hi"} if path == "completions" else {}) | BODY | fields
-            )
+    with serve(
+        save_with_nan(tiny_model, folder / "model", NAN_TOKEN),
+        folder / "log",
+        *flags,
+        environment={"VLLM_COMPUTE_NANS_IN_LOGITS": "1"},
+    ) as running:
+        assert running.listening_addresses() == {"127.0.0.1"}
+        yield running
+
+
+@pytest.fixture(scope="module")
+def post(server):
+    with httpx.Client(base_url=f"{server.url}/v1", timeout=120, trust_env=False) as client:
+        yield lambda path="completions", **fields: client.post(
+            path, json=({"prompt": "Hi"} if path == "completions" else {}) | BODY | fields
+        )
 
 
 def text(reply):
@@ -74,6 +91,10 @@ def test_a_llama_cpp_clients_whole_body_is_served(post):
     assert text(post(dry_multiplier=100, vllm_xargs={"dry_multiplier": 0})) == "a" * 6
 
 
+def test_a_flag_in_vllm_xargs_is_served(post):
+    assert text(post(vllm_xargs={"keep_ties": True})) == "a" * 6
+
+
 def test_n_predict_stops_at_the_end_of_the_context(post):
     assert text(post(prompt="x" * 250, max_tokens=1, n_predict=2**40)) == "a" * 6
     assert text(post(prompt="x" * 250, max_tokens=1, n_predict=-1)) == "a" * 6
@@ -88,6 +109,8 @@ def test_the_responses_endpoint_takes_controls_at_the_top_level(post):
     ("fields", "reason"),
     [
         ({"xtc_probability": 2}, "xtc_probability must be"),
+        ({"dry_multipler": 2}, "did you mean 'dry_multiplier'"),
+        ({"repetition_detection": LOOP}, "end_thinking needs .*think_start_ids"),
         ({"mirostat": 2}, "does not have this control"),
         ({"grammar": 'root ::= "a"'}, "structured_outputs"),
         ({"n_predict": "3"}, "n_predict must be an integer"),
@@ -116,3 +139,28 @@ def test_a_failed_requests_client_gets_the_cause(post):
     assert json.loads(last.removeprefix("data: "))["error"]["message"] == cause
     assert done == "data: [DONE]"
     assert text(post()) == "a" * 6
+
+
+def test_metrics_have_the_version_and_failed_requests_by_cause(server, post):
+    def read():
+        page = httpx.get(f"{server.url}/metrics", trust_env=False).text
+        samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
+        return {
+            (s.name, s.labels.get("cause") or s.labels.get("version")): s.value
+            for s in samples
+            if s.name.startswith(("samedraw", "vllm:corrupted")) and "created" not in s.name
+        }
+
+    before = read()
+    assert before["samedraw_info", samedraw.__version__] == 1
+    assert error(post(typical_p=7))[0] == 400
+    assert error(post(allowed_token_ids=[64], no_repeat_ngram_size=1))[0] == 500
+    status, message = error(post(prompt=[NAN_TOKEN]))
+    assert (status, "NaN" in message) == (500, True)
+    assert text(post()) == "a" * 6
+    assert {key: value - before[key] for key, value in read().items() if value != before[key]} == {
+        ("samedraw_failed_requests_total", "refused"): 1,
+        ("samedraw_failed_requests_total", "no_token"): 1,
+        ("samedraw_failed_requests_total", "nan"): 1,
+        ("vllm:corrupted_requests_total", None): 1,
+    }

@@ -202,6 +202,18 @@ def test_controls_read_the_requests_history_and_text(tiny_model):
     assert out.sampled_token_ids.tolist() == [[66], [64], [65]]
 
 
+def test_controls_tied_to_a_position_read_the_requests_limit_and_stop_ids():
+    requests = [
+        request(output=[0, 0], max_tokens=3, extra_args={"forced_eos_token_id": 1}),
+        request(output=[0], max_tokens=3, extra_args={"forced_eos_token_id": 1}),
+        request(stop_token_ids=[3], extra_args={"min_length": 2}),
+    ]
+    out = Sampler()(
+        torch.arange(4.0).expand(3, -1), metadata(3, all_greedy=True), requests=requests
+    )
+    assert out.sampled_token_ids.tolist() == [[1], [3], [2]]
+
+
 @pytest.mark.parametrize(
     ("extra_args", "cause"),
     [
@@ -212,9 +224,11 @@ def test_controls_read_the_requests_history_and_text(tiny_model):
         ({"bad_words": ["a"]}, "needs a tokenizer"),
     ],
 )
-def test_a_row_with_bad_controls_fails_alone_and_is_logged(log, extra_args, cause):
+def test_a_row_with_bad_controls_raises_or_fails_alone(log, extra_args, cause):
     requests = [request(), request(req_id="bad", extra_args=extra_args)]
-    out = Sampler()(random_logits(2), metadata(2), requests=requests)
+    with pytest.raises(RuntimeError, match=rf"Row 1 \(request bad\) failed: .*{cause}"):
+        Sampler()(random_logits(2), metadata(2), requests=requests)
+    out = Sampler(on_error="fail")(random_logits(2), metadata(2), requests=requests)
     assert out.num_sampled.tolist() == [1, 0]
     (line,) = log.getvalue().splitlines()
     assert line.startswith("Row 1 (request bad) failed")
@@ -260,11 +274,39 @@ def test_a_token_in_flight_counts_for_no_penalty_and_ends_no_bad_word():
 def test_a_row_with_no_token_left_is_reported_and_its_id_is_valid(log):
     banned = torch.zeros(2, TINY_VOCAB, dtype=torch.bool)
     banned[0], banned[1, :-1] = True, True
-    out = Sampler()(random_logits(2), metadata(2, allowed_token_ids_mask=banned))
+    out = Sampler(on_error="fail")(random_logits(2), metadata(2, allowed_token_ids_mask=banned))
     assert out.num_sampled.tolist() == [0, 1]
     assert log.getvalue().startswith("Row 0 failed, and its token id is a placeholder: ")
     assert 0 <= out.sampled_token_ids[0] < TINY_VOCAB
     assert out.sampled_token_ids[1] == TINY_VOCAB - 1
+
+
+def test_a_nan_fails_its_row_unless_that_is_padding_or_nans_are_masked():
+    logits, greedy = torch.tensor([[0, 1, 2], [math.nan, 1, 0]]), metadata(2, all_greedy=True)
+    with pytest.raises(RuntimeError, match=r"Row 1 failed: .*NaN"):
+        Sampler()(logits, greedy)
+    assert Sampler()(logits, greedy, requests=[request(), None]).sampled_token_ids[0] == 2
+    assert Sampler(on_nan="mask")(logits, greedy).sampled_token_ids.tolist() == [[2], [1]]
+
+
+def test_a_heads_padding_is_never_drawn(tiny_model):
+    logits = torch.zeros(1, TINY_VOCAB + 63)
+    logits[0, TINY_VOCAB:] = 9
+    # vLLM's spelling of no top-k.
+    batch = metadata(1, top_k=torch.tensor([TINY_VOCAB]), max_num_logprobs=0)
+    config = vllm.EngineArgs(tiny_model, enforce_eager=True).create_engine_config()
+    with vllm.config.set_current_vllm_config(config):  # As vLLM builds a worker.
+        in_a_worker = Sampler()
+    for sampler in (in_a_worker, Sampler(vocab_size=TINY_VOCAB)):
+        out = sampler(logits, batch)
+        assert out.sampled_token_ids < TINY_VOCAB
+        assert out.logprobs_tensors.logprobs.item() == pytest.approx(-math.log(TINY_VOCAB))
+
+
+@pytest.mark.parametrize("option", [{"on_error": "log"}, {"on_nan": 0}, {"use_fp64_gumbel": True}])
+def test_a_bad_option_is_refused(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        Sampler(**option)
 
 
 def test_values_that_fp32_rounds_out_of_range_are_the_nearest_within_it():
@@ -286,20 +328,25 @@ def test_values_that_fp32_rounds_out_of_range_are_the_nearest_within_it():
 @pytest.mark.parametrize("top_n", [None, 1, -1])
 def test_a_row_with_a_bad_value_fails_alone(top_n):
     batch = metadata(2, temperature=torch.tensor([math.inf, 0]), max_num_logprobs=top_n)
-    out = Sampler()(torch.tensor([1.0, 3, 2]).expand(2, -1), batch)
+    out = Sampler(on_error="fail")(torch.tensor([1.0, 3, 2]).expand(2, -1), batch)
     assert (out.num_sampled.tolist(), out.sampled_token_ids[1]) == ([0, 1], 1)
 
 
 def test_a_custom_logits_processor_sends_the_batch_to_the_fallback(monkeypatch, log):
     batch = metadata(2, logitsprocs=SimpleNamespace(all=[type("Mine", (), {})()]))
     theirs = vllm.v1.outputs.SamplerOutput(torch.tensor([[5], [6]]), None)
-    sampler = Sampler(fallback=lambda _, given, *__: theirs if given is batch else None)
+    sampler = Sampler(
+        fallback=lambda _, given, *__: theirs if given is batch else None, on_error="fail"
+    )
     out = sampler(random_logits(2), batch)
     assert (out.sampled_token_ids.tolist(), out.num_sampled.tolist()) == ([[5], [6]], [1, 1])
 
     requests = [request(extra_args={"for_mine": 1}), request(extra_args={"typical_p": 0.5})]
     assert sampler(random_logits(2), batch, requests=requests).num_sampled.tolist() == [1, 0]
     assert "typical_p cannot be honoured: vLLM samples, because of" in log.getvalue()
+    out = sampler(random_logits(2), batch, seeds=[3, None], positions=[0, 0])
+    assert out.num_sampled.tolist() == [0, 1]
+    assert "its seed cannot be honoured" in log.getvalue()
 
     monkeypatch.setitem(sys.modules, "vllm.v1.sample.sampler", None)
     with pytest.raises(RuntimeError, match="cannot run the logits processor Mine"):
@@ -411,7 +458,9 @@ def test_fresh_seeds_are_one_draw_for_the_batch_and_one_from_each_generator():
 @pytest.mark.parametrize("seed", [1.5, 2**64, -(2**63) - 1])
 def test_a_row_with_a_bad_seed_fails_alone_and_keeps_its_columns_of_logprobs(log, seed):
     batch = metadata(2, max_num_logprobs=3, logprob_token_ids={1: [4]})
-    out = Sampler()(random_logits(2), batch, seeds=[seed, 2**64 - 1], positions=[0, 0])
+    out = Sampler(on_error="fail")(
+        random_logits(2), batch, seeds=[seed, 2**64 - 1], positions=[0, 0]
+    )
     assert out.num_sampled.tolist() == [0, 1]
     assert out.logprobs_tensors.logprobs.shape == (2, 4)
     assert "placeholder: seed must be a 64-bit integer" in log.getvalue()

@@ -78,6 +78,13 @@ def test_extra_args_add_controls_and_replace_fields():
         ({"extra_args": {"seed": 7}}, "seed cannot be set in vllm_xargs"),
         ({"extra_args": {"dry_multiplier": 1, "dry_sequence_breakers": ["a"]}}, "tokenizer"),
         ({"bad_words": ["a"]}, "tokenizer"),
+        (
+            {
+                "extra_args": {"end_thinking": True},
+                "repetition_detection": RepetitionDetectionParams(1, 1, 3),
+            },
+            "end_thinking needs samedraw's worker",
+        ),
     ],
 )
 def test_what_cannot_be_served_is_refused(fields, message):

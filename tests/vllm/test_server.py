@@ -129,8 +129,9 @@ def test_seeded_requests_repeat_at_any_position_and_beside_unseeded_ones(server)
     assert other != another
     batch = complete(server, ["Hi", PROMPT, "Why", PROMPT], seed=5, top_p=0.9)
     assert batch[1].token_ids == batch[3].token_ids == alone
-    pair = complete(server, seed=4, top_p=0.9, n=2)
-    assert pair[1].token_ids == alone != pair[0].token_ids  # Completion i has seed + i.
+    pair = complete(server, seed=5, top_p=0.9, n=2)
+    second = complete(server, seed=samedraw.derive_seed(5, 1), top_p=0.9)
+    assert pair[0].token_ids == alone != pair[1].token_ids == second.token_ids
 
 
 def test_each_control_has_its_exact_effect_and_leaks_to_no_neighbour(server, ids):

@@ -8,13 +8,13 @@ import torch
 import vllm
 from harness import WORKER
 from harness import engine as engines
-from harness.engine import complete, only_v2
+from harness.engine import NGRAM, complete, only_v2
 from vllm.exceptions import VLLMValidationError
 
 from samedraw.errors import DeviceUnavailableError
-from samedraw.vllm import Worker, interfaces
+from samedraw.vllm import Worker, support
 
-NEXT = f"{interfaces.NEWEST[0]}.{interfaces.NEWEST[1] + 1}.0rc1"
+NEXT = f"{support.NEWEST[0]}.{support.NEWEST[1] + 1}.0rc1"
 
 
 class OwnWorker(Worker):
@@ -28,27 +28,49 @@ def test_an_old_release_is_refused_by_name(monkeypatch, version):
         vllm.LLM("no such model", worker_cls=WORKER)
 
 
-@only_v2
-def test_a_newer_release_starts_with_a_warning(tiny_model, monkeypatch, log):
+def test_a_newer_release_starts_and_is_said_to_be_untested(tiny_model, monkeypatch, log):
     monkeypatch.setattr(vllm, "__version__", NEXT)
-    interfaces.check_worker()
     with engines.start(tiny_model) as engine:
         assert list(complete(engine, allowed_token_ids=[5]).token_ids) == [5] * 6
-    assert log.getvalue().count(f"vLLM {NEXT} is newer than any release") == 1
+    assert log.getvalue().count(f"untested with vLLM {NEXT}") == 1
 
 
-def test_a_newer_release_that_lacks_an_interface_is_refused_with_its_name(monkeypatch):
-    from vllm.v1.core.sched.scheduler import Scheduler
+@only_v2
+def test_a_release_that_has_changed_a_hooked_method_does_not_start(tiny_model, monkeypatch):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    monkeypatch.setattr(vllm, "__version__", NEXT)
-    monkeypatch.setattr(Scheduler, "add_request", lambda self, request, wave: None)
-    monkeypatch.setitem(interfaces.ENGINE, "vllm.v1.request:Request", "client_index moved")
-    monkeypatch.setitem(interfaces.ENGINE, "vllm.gone:Class", "")
-    names = (
-        r"Scheduler.add_request\(request, wave\), vllm.v1.request:Request.moved, vllm.gone:Class"
-    )
-    with pytest.raises(RuntimeError, match=f"gone or have changed: [a-z1.]+:{names}"):
-        vllm.LLM("no such model", worker_cls=WORKER)
+    monkeypatch.setattr(GPUModelRunner, "_remove_request", lambda self, req_id, wave: None)
+    with (
+        pytest.raises(RuntimeError, match="_remove_request has other arguments: req_id, wave"),
+        engines.start(tiny_model),
+    ):
+        pass
+
+
+SYNTHETIC = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"use_fp64_gumbel": True}, "--use-fp64-gumbel"),
+        ({"additional_config": {"samedraw_on_nan": "skip"}}, "samedraw_on_nan must be"),
+        ({"additional_config": {"samedraw_onnan": "mask"}}, "unknown key 'samedraw_onnan'"),
+        ({"additional_config": {"samedraw_vocab_shards": 0}}, "samedraw_vocab_shards must be"),
+        ({"speculative_config": NGRAM | SYNTHETIC}, "rejection_sample_method='synthetic'"),
+        pytest.param({"watermark_config": {"key": 1, "context_width": 65}}, "of 65", marks=only_v2),
+    ],
+)
+def test_a_setting_that_cannot_be_served_stops_the_engine_by_name(tiny_model, options, name):
+    arguments = vllm.EngineArgs(tiny_model, enforce_eager=True, worker_cls=WORKER, **options)
+    with pytest.raises(ValueError, match=name):
+        arguments.create_engine_config()
+
+
+def test_a_model_that_draws_no_tokens_starts(tiny_model):
+    with engines.start(tiny_model, runner="pooling", use_fp64_gumbel=True) as engine:
+        params = vllm.PoolingParams(task="embed")
+        assert engines.run(engine, {"a": ("Hi", params)})["a"].outputs.data.shape == (128,)
 
 
 def test_a_subclass_of_the_worker_gets_the_checks_and_the_scheduler(tiny_model):

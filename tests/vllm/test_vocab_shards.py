@@ -66,3 +66,30 @@ def test_a_model_offers_its_columns_only_if_they_are_a_slice_of_its_logits(monke
 
     models = (Offers(), Whole(), Rescales(), Offers(tp_size=1))
     assert [vocab_shards._shard_width(model) for model in models] == [32, None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("device", "switch", "are_used"),
+    [("cpu", None, True), ("cpu", False, False), ("cuda", None, False), ("cuda", True, True)],
+)
+def test_a_gpu_samples_whole_rows_unless_it_is_told_otherwise(
+    monkeypatch, device, switch, are_used
+):
+    monkeypatch.setattr(vocab_shards, "_obstacle", lambda *_: None)
+    model_runner = SimpleNamespace(device=torch.device(device))
+    assert vocab_shards.are_used(model_runner, two_ranks(switch)) == are_used
+
+
+def test_shards_that_are_asked_for_and_cannot_be_used_stop_the_engine(monkeypatch):
+    monkeypatch.setattr(vocab_shards, "_obstacle", lambda *_: "LoRA")
+    model_runner = SimpleNamespace(device=torch.device("cpu"))
+    assert not vocab_shards.are_used(model_runner, two_ranks(None))
+    with pytest.raises(ValueError, match="samedraw_vocab_shards cannot be combined with LoRA"):
+        vocab_shards.are_used(model_runner, two_ranks(True))
+
+
+def two_ranks(switch):
+    return SimpleNamespace(
+        parallel_config=SimpleNamespace(tensor_parallel_size=2),
+        additional_config={} if switch is None else {"samedraw_vocab_shards": switch},
+    )

@@ -5,10 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import vllm
+from harness import drafters
 from harness import engine as engines
 from harness.engine import CHUNKED, only_v2
 from harness.mixed import mixed_requests
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
 
 from samedraw import Runner, Watermark
 from samedraw.vllm import support
@@ -51,6 +53,7 @@ def test_the_detector_gives_vllms_figures(width):
     "settings",
     [
         {"context_width": 2},
+        {"context_width": 2, "algorithm": "dual_key_gumbel", "alpha": 0.3},
         {"context_width": 5, "deduplicate_contexts": "none"},
         {"context_width": 1, "deduplicate_contexts": "all", "deduplicate_contexts_max_history": 6},
     ],
@@ -108,3 +111,36 @@ def test_a_drafter_shares_the_watermarks_noise(tiny_model, monkeypatch):
         assert outputs(engine, {"a": request(17)}) == expected
     assert step.call_count == 5  # Every draft is accepted.
     assert their_detection(expected["a"]).p_value < 1e-6
+
+
+def test_completions_that_one_key_would_make_alike_are_refused(tiny_model):
+    with engines.start(tiny_model, watermark_config={"key": KEY}) as engine:
+        with pytest.raises(
+            VLLMValidationError, match=r"n=8 cannot be .* set watermarking to false"
+        ):
+            outputs(engine, {"a": request(n=8)})
+        assert outputs(engine, {"a": request(2, n=2, watermarking=False)})
+
+
+def test_two_keys_mark_distinct_completions_and_the_same_text_under_speculation(tmp_path, log):
+    from vllm.v1.watermarking.gumbel import DualKeyGumbelWatermarkDetector
+
+    if support.release() < (0, 36):
+        pytest.skip("the drafter is built for vLLM 0.36")
+    target = drafters.save_target(tmp_path / "target")
+    options = {"watermark_config": {"key": KEY, "algorithm": "dual_key_gumbel"}}
+    requests = {"a": request(17, n=2, output_kind=RequestOutputKind.FINAL_ONLY)}
+
+    def completions(engine):
+        return [list(one.token_ids) for one in engines.run(engine, requests)["a"].outputs]
+
+    with engines.start(target, **options) as engine:
+        first, second = completions(engine)
+    assert first != second
+    detector = DualKeyGumbelWatermarkDetector(KEY)
+    assert all(detector.detect(tokens).p_value < 1e-6 for tokens in (first, second))
+    settings = {"draft_sample_method": "probabilistic"}
+    speculation = drafters.speculative_config(target, tmp_path / "drafter", "dspark", **settings)
+    with drafters.start(target, speculation, **options) as engine:
+        assert completions(engine) == [first, second]
+    assert str(KEY) not in log.getvalue()

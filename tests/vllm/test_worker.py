@@ -9,9 +9,9 @@ import torch
 import vllm
 from harness import RUNNER
 from harness import engine as engines
-from harness.engine import NGRAM, complete, only_v1, only_v2
+from harness.engine import complete, only_v1
 from harness.extensions import OwnScheduler
-from harness.faults import without_front_end
+from harness.faults import nan_logits
 from harness.models import TINY_EOS, TINY_VOCAB
 from vllm.exceptions import VLLMValidationError
 
@@ -34,6 +34,7 @@ def test_thinking_ends_at_the_models_own_marker_whatever_the_phrase(phrase, forc
     config = SimpleNamespace(
         reasoning_config=reasoning,
         watermark_config=None,
+        additional_config={},
         num_speculative_tokens=0,
         model_config=model,
     )
@@ -59,6 +60,7 @@ def test_a_refused_request_fails_with_its_cause_until_it_is_replaced():
     config = SimpleNamespace(
         reasoning_config=None,
         watermark_config=None,
+        additional_config={},
         num_speculative_tokens=0,
         model_config=model,
         scheduler_config=SimpleNamespace(max_num_seqs=1),
@@ -91,6 +93,40 @@ class TestOneEngine:
         only_letters = {"logit_bias": {64: 50.0}, "max_tokens": 5}
         assert complete(engine, "a<b", thinking_token_budget=3, **only_letters).text == "aa/>a"
 
+    def test_thinking_params_hold_until_the_block_closes(self, engine):
+        # "a" is the likeliest, "b" is close, and the budget closes the block after 12 tokens.
+        fields = {"logit_bias": {64: 90.0, 65: 70.0}, "temperature": 0, "max_tokens": 20}
+        hot = {"thinking_params": {"temperature": 50.0, "top_k": 2}}
+        text = complete(engine, "<", hot, thinking_token_budget=12, **fields).text
+        thought, answer = text.split("/>")
+        assert (set(thought), answer) == ({"a", "b"}, "aaaaaa")
+
+    def test_a_loop_closes_a_think_block_and_the_next_ends_the_request(self, engine):
+        rule = vllm.sampling_params.RepetitionDetectionParams(max_pattern_size=1, min_count=3)
+        stuck = {"logit_bias": {64: 50.0}, "max_tokens": 20, "repetition_detection": rule}
+        for prompt, extras, text in (
+            ("<", {"end_thinking": True}, "aaa/>aaa"),
+            ("<b/>", {"end_thinking": True}, "aaa"),
+            ("<", None, "aaa"),
+        ):
+            output = complete(engine, prompt, extras, **stuck)
+            assert (output.text, output.finish_reason) == (text, "repetition")
+
+    def test_controls_tied_to_a_position_know_how_vllm_ends_the_request(self, engine):
+        def tokens(prompt_len, extras, **fields):
+            prompt = {"prompt_token_ids": [1] * prompt_len}
+            fields = {"logit_bias": {64: 50.0, 65: 30.0}, "temperature": 0} | fields
+            return list(complete(engine, prompt, extras, **fields).token_ids)
+
+        start = {"forced_bos_token_id": 7, "begin_suppress_tokens": [64]}
+        assert tokens(1, start, max_tokens=3) == [7, 65, 64]
+        assert tokens(2, {"forced_eos_token_id": 9}, max_tokens=3) == [64, 64, 9]
+        assert tokens(126, {"forced_eos_token_id": 9}, max_tokens=50) == [64, 9]
+        eager = {"logit_bias": {TINY_EOS: 90.0, 64: 50.0}}
+        assert tokens(2, {"min_length": 4}, **eager) == [64, 64, TINY_EOS]
+        decay = {"exponential_decay_length_penalty": [1, 1e6]}
+        assert tokens(2, decay, logit_bias={64: 50.0, TINY_EOS: 20.0}) == [64, 64, TINY_EOS]
+
     def test_forced_tokens_come_first_with_their_true_logprobs(self, engine):
         whole = complete(engine, logprobs=-1, max_tokens=1).logprobs[0]
         assert len(whole) == TINY_VOCAB
@@ -109,6 +145,19 @@ class TestOneEngine:
     def test_a_request_may_run_to_the_end_of_the_context(self, engine):
         output = complete(engine, {"prompt_token_ids": [1] * 125}, max_tokens=None, ignore_eos=True)
         assert (len(output.token_ids), output.finish_reason) == (3, "length")
+
+    def test_no_two_completions_of_neighbouring_seeds_share_their_noise(self, engine):
+        def completions(seed):
+            params = vllm.SamplingParams(seed=seed, n=4, temperature=2, max_tokens=3)
+            params.output_kind = vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+            outputs = engines.run(engine, {"a": ("Hello", params)})["a"].outputs
+            return [tuple(output.token_ids) for output in outputs]
+
+        groups = [completions(seed) for seed in range(3)]
+        assert len({tokens for group in groups for tokens in group}) == 12
+        for index, seed in ((0, 1), (2, samedraw.derive_seed(1, 2))):
+            alone = complete(engine, seed=seed, temperature=2, max_tokens=3)
+            assert groups[1][index] == tuple(alone.token_ids)
 
     def test_aborted_requests_give_their_slots_back(self, engine):
         for i in range(4):
@@ -130,6 +179,7 @@ class TestOneEngine:
             ({"n_predict": 1}, {}, "max_tokens cannot be set"),
             ({"stop": ["a"]}, {}, "a field of the request itself"),
             ({"dry_multiplier": 1, "dry_sequence_breakers": ["ab"]}, {}, "'ab' is 2 tokens"),
+            ({"end_thinking": 1}, {}, "needs the request's repetition_detection"),
             ({"mirostat": 2}, {}, "does not have this control"),
             ({"return_entropy": 1}, {}, "no place for it"),
             ({"logprobs_mode": "raw_logits"}, {"prompt_logprobs": 0}, "follow the server's"),
@@ -182,6 +232,13 @@ def test_on_bf16_logits_keep_ties_keeps_vllms_tokens_and_top_k_alone_keeps_k(tin
     with engines.start(tiny_model, **options) as engine:
         assert kept(engine, k, keep_ties=True) == theirs
         assert kept(engine, k) == {i: logits[i] for i in order[:k]}
+
+
+def test_an_operator_may_have_nans_masked(tiny_model):
+    with engines.start(tiny_model, additional_config={"samedraw_on_nan": "mask"}) as engine:
+        expected = complete(engine, allowed_token_ids=[4, 5]).token_ids
+        with nan_logits(engine):
+            assert complete(engine, allowed_token_ids=[3, 4, 5]).token_ids == expected
 
 
 def test_the_worker_logs_one_line(tiny_model, log):
@@ -244,30 +301,3 @@ def test_output_that_the_scheduler_drops_is_rolled_back(tiny_model):
         while not (outputs := engine.step()) or not outputs[0].finished:
             pass
     assert outputs[0].outputs[0].token_ids == expected
-
-
-def check_left_to_vllm(model, log, reason, **options):
-    with engines.start(model, stock=True, **options) as engine:
-        expected = complete(engine).token_ids
-    with engines.start(model, **options) as engine:
-        assert complete(engine).token_ids == expected
-        with pytest.raises(
-            VLLMValidationError, match=f"typical_p in vllm_xargs .* because of {reason}"
-        ):
-            complete(engine, extras={"typical_p": 0.5})
-        with without_front_end():
-            assert reason in complete(engine, extras={"typical_p": 0.5}).stop_reason
-    assert f"leaves sampling to vLLM, because of {reason}" in log.getvalue()
-    return expected
-
-
-@only_v2
-def test_watermarks_with_two_keys_are_left_to_vllm(tiny_model, log):
-    watermark = {"key": 42, "algorithm": "dual_key_gumbel"}
-    check_left_to_vllm(tiny_model, log, "the watermark algorithm", watermark_config=watermark)
-
-
-@only_v2
-def test_ratio_tests_of_drafts_are_left_to_vllm(tiny_model, log):
-    speculation = NGRAM | {"rejection_sample_method": "block"}
-    check_left_to_vllm(tiny_model, log, "rejection_sample_method", speculative_config=speculation)

@@ -29,6 +29,8 @@ def adapt():
         CpuPlatform.register_triton_kernel_overrides = staticmethod(functools.cache(register))
     # Triton's interpreter cannot run vLLM's top-k and top-p kernel, so vLLM uses its PyTorch twin.
     topk_topp_sampler.HAS_TRITON = False
+    # From 0.36 on a CPU has a kernel of its own for them, which the borrowed build lacks.
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     # The shared-memory gather takes no integers, which batch-sharded sampling sends.
     _CPUSHMDistributed.all_gather_into_tensor = staticmethod(
         torch.distributed.all_gather_into_tensor

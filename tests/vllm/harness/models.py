@@ -1,5 +1,7 @@
 """The models under test."""
 
+import shutil
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -33,4 +35,13 @@ def save_tiny_model(folder, vocab_size=TINY_VOCAB, family="llama"):
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def save_with_nan(model, folder, token):
+    """Copy a model, whose logits are then NaN after `token`."""
+    shutil.copytree(model, folder)
+    network = AutoModelForCausalLM.from_pretrained(model)
+    network.get_input_embeddings().weight.data[token] = torch.nan
+    network.save_pretrained(folder)
     return str(folder)

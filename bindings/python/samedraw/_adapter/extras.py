@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from samedraw._adapter import places
 from samedraw.errors import ParameterError
 from samedraw.fields import FIELDS
-from samedraw.request_body import OTHER_NAMES, to_fields
 from samedraw.request_body.layers import check_foreign_names
-from samedraw.request_body.names import MISSING_CONTROLS, REFUSED, is_no_op
+from samedraw.request_body.names import MISSING_CONTROLS, OTHER_NAMES, REFUSED, is_no_op
+from samedraw.request_body.translate import to_fields
 
 _TEXT_NAMES = frozenset(("bad_words", "dry_sequence_breakers"))
 _LONGEST_SLIP = 2 * max(map(len, FIELDS))
@@ -24,6 +24,20 @@ def _nearest_field(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=0.85)), None)
 
 
+def _restored(name: str, value: Any) -> Any:
+    """The type of vLLM's mapping has no booleans, so over HTTP true arrives as 1."""
+    is_flag = name in FIELDS and FIELDS[name].kind == "bool"
+    return bool(value) if is_flag and type(value) is int and value in (0, 1) else value
+
+
+def check_for_slips(foreign: Collection[str], place: str) -> None:
+    """Refuse a name that is so close to a field's that it must be a slip."""
+    check_foreign_names(foreign, place)
+    for name in foreign:
+        if len(text := str(name)) <= _LONGEST_SLIP and (nearest := _nearest_field(text)):
+            raise ParameterError(f"unknown field {name!r} in {place}; did you mean {nearest!r}?")
+
+
 class ExtraControls:
     """One engine's mapping, which the engine and its other plugins use too.
 
@@ -32,11 +46,14 @@ class ExtraControls:
 
     def __init__(self, engine: places.Engine) -> None:
         self._engine, self._place = engine, places.MAPPINGS[engine]
+        self.own_fields = places.own_fields(engine)
+        """The engine's own name for each field that it acts on too."""
         self.refused = places.refusals(engine)
         """Why each of these fields cannot be set there."""
         self.names = frozenset((*FIELDS, *OTHER_NAMES)).difference(places.NOT_OURS[engine])
         """The keys that are samedraw's."""
-        self._checked = self.names | set(MISSING_CONTROLS.split())
+        self.checked = self.names | set(MISSING_CONTROLS.split())
+        """Those keys, and the controls that samedraw refuses by name."""
 
     def read(
         self,
@@ -54,8 +71,8 @@ class ExtraControls:
             return {}
         if not has_processors:
             self._check_foreign(given)
-        names = self.names if has_processors else self._checked
-        own = {name: value for name, value in given.items() if name in names}
+        names = self.names if has_processors else self.checked
+        own = {name: _restored(name, value) for name, value in given.items() if name in names}
         if not own:
             return {}
         fields = to_fields(own, tokenizer=None if _TEXT_NAMES.isdisjoint(own) else load_tokenizer())
@@ -74,16 +91,12 @@ class ExtraControls:
         return merged
 
     def _check_foreign(self, given: Mapping[str, Any]) -> None:
-        foreign = given.keys() - self._checked
-        check_foreign_names(foreign, self._place)
+        foreign = given.keys() - self.checked
+        check_for_slips(foreign, self._place)
         for name in foreign:
             if name in REFUSED and given[name] and not is_no_op(name, given[name]):
                 raise self._refusal(
                     name, f"it is {self._engine}'s job, so give it as a field of the request itself"
-                )
-            if len(text := str(name)) <= _LONGEST_SLIP and (nearest := _nearest_field(text)):
-                raise ParameterError(
-                    f"unknown field {name!r} in {self._place}; did you mean {nearest!r}?"
                 )
 
     def _refusal(self, name: str, reason: str) -> ParameterError:

@@ -59,14 +59,20 @@ NOT_OURS: dict[Engine, tuple[str, ...]] = {
 }
 
 
+def own_fields(engine: Engine) -> dict[str, str]:
+    """Give the engine's own name for each field that it acts on too."""
+    return {field: place.name for field, place in _column(engine).items() if isinstance(place, Own)}
+
+
 def refusals(engine: Engine) -> dict[str, str]:
     """Say why each listed field cannot be set in the engine's mapping."""
-    reasons = {}
-    for field, row in PLACES.items():
-        place = row.vllm if engine == "vLLM" else row.sglang
-        if isinstance(place, Own):
-            advice = f"give it as {place.name}, a field of the request itself"
-            place = f"{engine} acts on it too, so {advice}"
-        if place is not None:
-            reasons[field] = place
-    return reasons
+    advice = "{} acts on it too, so give it as {}, a field of the request itself"
+    return {
+        field: advice.format(engine, place.name) if isinstance(place, Own) else place
+        for field, place in _column(engine).items()
+        if place is not None
+    }
+
+
+def _column(engine: Engine) -> dict[str, Own | str | None]:
+    return {field: row.vllm if engine == "vLLM" else row.sglang for field, row in PLACES.items()}

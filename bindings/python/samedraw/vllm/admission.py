@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from samedraw.errors import ParameterError
+from samedraw.params import is_greedy
 from samedraw.vllm import params as request_params
 from samedraw.vllm import support
 
@@ -23,24 +24,31 @@ def check_request(request: Any, config: VllmConfig) -> None:
     """
     if (given := request.sampling_params) is None:
         return
-    if (reason := support.left_to_vllm(config)) is not None:
-        # Any other name may be meant for a custom logits processor.
-        if extras := sorted(request_params.EXTRAS.names.intersection(given.extra_args or ())):
-            raise ParameterError(
-                f"{', '.join(extras)} in vllm_xargs cannot be honoured: "
-                f"this server keeps vLLM's own sampler, because of {reason}"
-            )
-        return
-    params = request_params.convert(given, config, given.seed)
+    prompt = request.prompt_token_ids or []
+    params = request_params.convert(given, config, given.seed, len(prompt))
+    if given.n > 1:
+        _check_completions(given.n, params, config)
     runner = request_params.make_runner(config, 1, "cpu")
     # A custom processor runs after the masks, and may undo them.
     if not _may_mask_all(params, runner.vocab_size) or support.has_custom_processors(config):
         runner.add_request("check", [], params)
         return
-    runner.add_request("check", request.prompt_token_ids or [], params)
+    runner.add_request("check", prompt, params)
     logits = torch.zeros(1, runner.vocab_size, dtype=torch.float32, device="cpu")
     for cause in runner.step(["check"], logits).tolists().errors.values():
         raise ParameterError(cause)
+
+
+def _check_completions(count: int, params: SamplingParams, config: VllmConfig) -> None:
+    watermark = request_params.watermark(config)
+    if watermark is None or watermark.completions_differ:
+        return
+    if params.watermark and not is_greedy(params):
+        raise ParameterError(
+            f"n={count} cannot be combined with this server's watermark, whose one key would give "
+            "every completion the same noise; set watermarking to false, or serve with two keys "
+            "(dual_key_gumbel, with alpha between 0 and 1)"
+        )
 
 
 def _may_mask_all(params: SamplingParams, vocab_size: int) -> bool:

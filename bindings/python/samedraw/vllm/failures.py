@@ -11,11 +11,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from samedraw._adapter import hooks
+
 if TYPE_CHECKING:
     import torch
     from vllm.v1.outputs import ModelRunnerOutput
 
     from samedraw import Output
+
+# The codes of a request's error. vLLM's front end answers the first with a 400, and any other with
+# a 500.
+REFUSED, FAILED = "validation_error", "sampling_error"
 
 
 class NoToken(list[int]):
@@ -54,15 +60,15 @@ class Step(NamedTuple):
 def attach(model_runner: Any, take_step: Callable[[], Step | None]) -> None:
     """Mark the failures in each output of `model_runner`."""
 
-    def sample_tokens(*args: Any, **kwargs: Any) -> Any:
-        output = type(model_runner).sample_tokens(model_runner, *args, **kwargs)
+    def sample_tokens(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = stock(*args, **kwargs)
         if (step := take_step()) is None:
             return output
         if isinstance(output, AsyncModelRunnerOutput):
             return _PendingOutput(output, step)
         return step.mark_failures(output)
 
-    model_runner.sample_tokens = sample_tokens
+    hooks.wrap(model_runner, "sample_tokens", sample_tokens)
 
 
 class _PendingOutput(AsyncModelRunnerOutput):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Hooks in vLLM's Python front end, so that a request is applied in full or refused.
+"""Hooks in vLLM's Python front end, which check requests, seed completions and count failures.
 
 They are installed once in a process, by the first engine there that has samedraw's worker.
 """
@@ -11,105 +11,127 @@ import pkgutil
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
+from pydantic.dataclasses import rebuild_dataclass
 from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.sampling_params import RepetitionDetectionParams
+from vllm.v1.engine import FinishReason
 
-from samedraw._brief import brief
-from samedraw.request_body.names import MISSING_CONTROLS, RENAMED, is_no_op
-from samedraw.vllm import admission, params, support
+from samedraw import SamplingParams
+from samedraw._adapter import Metrics, cause_of, hooks
+from samedraw.vllm import admission, bodies, support
+from samedraw.vllm.failures import REFUSED
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-COMPLETION = "vllm.entrypoints.openai.completion.protocol:CompletionRequest"
-CHAT = "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest"
-RESPONSES = "vllm.entrypoints.openai.responses.protocol:ResponsesRequest"
-TRANSCRIPTION = "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest"
-TRANSLATION = "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest"
+_COMPLETION = "vllm.entrypoints.openai.completion.protocol:CompletionRequest"
+_CHAT = "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest"
+_RESPONSES = "vllm.entrypoints.openai.responses.protocol:ResponsesRequest"
+_TRANSCRIPTION = "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest"
+_TRANSLATION = "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest"
 
-# What a body may hold beside vLLM's own fields. The names of OpenAI's and vLLM's fields are left
-# out, since an endpoint that lacks one of those is vLLM's concern.
-_CONTROLS = frozenset((*params.EXTRAS.names, *MISSING_CONTROLS.split())) - {
-    *params.EXTRAS.refused,
-    *(name for name, field in RENAMED.items() if field in params.EXTRAS.refused),
-    "echo",
-    "top_logprobs",
-}
-# llama-server's names for what vLLM itself does, with vLLM's.
-_VLLMS_OWN = {
-    "grammar": "structured_outputs",
-    "json_schema": "structured_outputs",
-    "n_cmpl": "n",
-    "n_probs": "logprobs",
-}
-
-_max_model_len = 0  # A request's body does not know its engine, but an HTTP server has only one.
+# The newest engine's. A request's body does not know its engine, but an HTTP server has only one.
+_max_model_len: int
+_metrics: Metrics
 
 
 def hook(config: VllmConfig) -> None:
     """Install the hooks, for the engine of `config`."""
-    global _max_model_len
+    global _max_model_len, _metrics
     _max_model_len = config.model_config.max_model_len
+    _metrics = Metrics({"model_name": config.model_config.served_model_name})
     _install()
 
 
 @functools.cache
 def _install() -> None:
-    _wrap("vllm.v1.engine.input_processor:InputProcessor", "process_inputs", _process_inputs)
-    for body in (COMPLETION, CHAT, RESPONSES):
-        _wrap(body, "to_sampling_params", _to_sampling_params)
-    for body in (COMPLETION, CHAT, TRANSCRIPTION, TRANSLATION):
-        _wrap(body, "to_beam_search_params", _to_beam_search_params)
+    def wrap(path: str, name: str, around: Callable[..., Any]) -> None:
+        hooks.wrap(pkgutil.resolve_name(path), name, around)
+
+    wrap("vllm.v1.engine.input_processor:InputProcessor", "process_inputs", _process_inputs)
+    wrap("vllm.v1.engine.output_processor:OutputProcessor", "process_outputs", _process_outputs)
+    wrap("vllm.v1.engine.parallel_sampling:ParentRequest", "get_child_info", _get_child_info)
+    for body in (_COMPLETION, _CHAT, _RESPONSES, _TRANSCRIPTION, _TRANSLATION):
+        wrap(body, "to_sampling_params", _to_sampling_params)
+    for body in (_COMPLETION, _CHAT, _TRANSCRIPTION, _TRANSLATION):
+        wrap(body, "to_beam_search_params", _to_beam_search_params)
     if not support.outputs_carry_errors():
-        _wrap("vllm.v1.engine.async_llm:AsyncLLM", "generate", _generate)
+        wrap("vllm.v1.engine.async_llm:AsyncLLM", "generate", _generate)
+    _keep_unknown_keys_of_repetition_detection()
 
 
-def _wrap(path: str, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a class's method with `wrapper`, which takes the original as its first argument."""
-    cls = pkgutil.resolve_name(path)
-    stock = getattr(cls, name)
+def _keep_unknown_keys_of_repetition_detection() -> None:
+    """vLLM's class would drop `end_thinking` while a body is parsed, before any hook sees it."""
+    RepetitionDetectionParams.__pydantic_config__["extra"] = "allow"
+    rebuild_dataclass(RepetitionDetectionParams, force=True)
+    for body in (_COMPLETION, _CHAT):
+        pkgutil.resolve_name(body).model_rebuild(force=True)
 
-    @functools.wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
 
-    setattr(cls, name, method)
+def _checked(check: Callable[..., Any], *args: Any) -> Any:
+    """Call `check`, and turn its refusal into a 400."""
+    try:
+        return check(*args)
+    except (TypeError, ValueError) as error:
+        _metrics.count_failure("refused")
+        raise VLLMValidationError(str(error)) from None
 
 
 def _process_inputs(stock: Callable[..., Any], processor: Any, *args: Any, **kwargs: Any) -> Any:
     """Check what vLLM has made of the request, in which its bad words have become ids."""
     request = stock(processor, *args, **kwargs)
-    if support.is_selected(processor.vllm_config):
-        try:
-            admission.check_request(request, processor.vllm_config)
-        except (TypeError, ValueError) as error:
-            raise VLLMValidationError(str(error)) from None
+    if support.is_selected(processor.vllm_config) and request.sampling_params is not None:
+        _checked(admission.check_request, request, processor.vllm_config)
+        # For `_get_child_info`, since the process may have other engines too.
+        request.sampling_params.is_for_samedraw = True
     return request
 
 
-def _top_level_controls(body: Any) -> dict[str, Any]:
-    """The controls that llama.cpp's clients put beside vLLM's fields, and that vLLM would drop."""
-    given = {name: value for name, value in (body.model_extra or {}).items() if value is not None}
-    for name, field in _VLLMS_OWN.items():
-        if name in given and not is_no_op(name, given.pop(name)):
-            raise VLLMValidationError(f"{name} cannot be honoured: vLLM's field for it is {field}")
-    return {name: value for name, value in given.items() if name in _CONTROLS}
+def _get_child_info(stock: Callable[..., Any], parent: Any, index: int) -> tuple[str, Any]:
+    """vLLM gives completion i the seed + i, which is also another seed's completion."""
+    req_id, params = stock(parent, index)
+    given = parent.sampling_params
+    if given.seed is not None and getattr(given, "is_for_samedraw", False):
+        params.seed = SamplingParams(seed=given.seed).for_completion(index).seed
+    return req_id, params
 
 
-def _max_tokens(body: Any, max_tokens: int, defaults: dict[str, Any] | None) -> int:
-    """Apply `n_predict`, which in llama-server replaces `max_tokens`. Below 0 it is no limit."""
-    if (wanted := (body.model_extra or {}).get("n_predict")) is None:
-        return max_tokens
-    if type(wanted) is not int:
-        raise VLLMValidationError(f"n_predict must be an integer, got {brief(wanted)}")
-    most: int = min((defaults or {}).get("max_tokens") or _max_model_len, _max_model_len)
-    return most if wanted < 0 else min(wanted, most)
+def _process_outputs(
+    stock: Callable[..., Any],
+    processor: Any,
+    outputs: list[Any],
+    engine_core_timestamp: float | None = None,
+    iteration_stats: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    for output in outputs:
+        # Of the outputs that end in an error, only samedraw's have a reason.
+        if output.finish_reason is FinishReason.ERROR and output.stop_reason:
+            _count_failure(processor, output, engine_core_timestamp, iteration_stats)
+    return stock(processor, outputs, engine_core_timestamp, iteration_stats, *args, **kwargs)
+
+
+def _count_failure(processor: Any, output: Any, timestamp: float | None, stats: Any) -> None:
+    error = getattr(output, "error", None)
+    if error is not None and error.code == REFUSED:
+        _metrics.count_failure("refused")
+        return
+    _metrics.count_failure(cause_of(str(output.stop_reason)))
+    state = processor.request_states.get(output.request_id)
+    if error is not None and state is not None and state.queue is not None:
+        # vLLM takes a request whose error it raises for one that never ran, and would leave it out
+        # of its own metrics, such as vllm:corrupted_requests_total.
+        processor._update_stats_from_output(state, output, timestamp, stats)
+        processor._update_stats_from_finished(state, output.finish_reason, stats)
 
 
 def _to_sampling_params(
     stock: Callable[..., Any], body: Any, max_tokens: int, defaults: dict[str, Any] | None = None
 ) -> Any:
-    result = stock(body, _max_tokens(body, max_tokens, defaults), defaults)
-    if controls := _top_level_controls(body):
+    max_tokens = _checked(bodies.max_tokens, body, max_tokens, _most_tokens(defaults))
+    result = stock(body, max_tokens, defaults)
+    if controls := _checked(bodies.top_level_controls, body):
         result.extra_args = controls | (result.extra_args or {})
     return result
 
@@ -117,13 +139,13 @@ def _to_sampling_params(
 def _to_beam_search_params(
     stock: Callable[..., Any], body: Any, max_tokens: int, defaults: dict[str, Any] | None = None
 ) -> Any:
-    # vLLM reads the session's id from the body itself.
-    if dropped := {*_top_level_controls(body), *(body.vllm_xargs or ())} - {"session_id"}:
-        raise VLLMValidationError(
-            f"{brief(sorted(dropped))} cannot be combined with use_beam_search, "
-            "which builds sampling parameters of its own"
-        )
-    return stock(body, _max_tokens(body, max_tokens, defaults), defaults)
+    _checked(bodies.check_beam_search, body)
+    max_tokens = _checked(bodies.max_tokens, body, max_tokens, _most_tokens(defaults))
+    return stock(body, max_tokens, defaults)
+
+
+def _most_tokens(defaults: dict[str, Any] | None) -> int:
+    return min((defaults or {}).get("max_tokens") or _max_model_len, _max_model_len)
 
 
 async def _generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncIterator[Any]:

@@ -7,6 +7,7 @@ start-up profiling, where it reserves more memory than samedraw will use.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,8 @@ import torch
 from vllm.distributed import get_pp_group
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
-from samedraw.vllm import drafting, failures, logprobs
+from samedraw._adapter import hooks
+from samedraw.vllm import drafting, failures, logprobs, vocab_shards
 from samedraw.vllm.params import gives_logits
 from samedraw.vllm.processors import V1Processors
 from samedraw.vllm.requests import Requests
@@ -33,9 +35,10 @@ def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
     """Make `model_runner` sample through samedraw. None if this pipeline stage never samples."""
     if not (get_pp_group().is_last_rank or model_runner.broadcast_pp_output):
         return None
+    vocab_shards.are_used(model_runner, config)  # Never, but it refuses to be told otherwise.
     adapter = Adapter(model_runner, config)
-    model_runner._update_states = adapter.update_states
-    model_runner._sample = adapter.sample
+    hooks.wrap(model_runner, "_update_states", adapter.update_states)
+    hooks.replace(model_runner, "_sample", adapter.sample)
     failures.attach(model_runner, adapter.take_step)
     if drafting.is_probabilistic(config):
         drafting.attach_v1(model_runner, adapter.requests.runner)
@@ -65,14 +68,14 @@ class Adapter:
         is_used = counts[:-1] < counts.clamp(min=1)[:, None]
         self._caps = torch.where(is_used, torch.iinfo(torch.int32).max, _NO_TOKEN).int()
 
-    def update_states(self, step: SchedulerOutput) -> Any:
+    def update_states(self, stock: Callable[..., Any], step: SchedulerOutput) -> Any:
         """Mirror the scheduler's additions and removals."""
         states, cached = self._model_runner.requests, step.scheduled_cached_reqs
         if self._may_roll_back:  # After a failed load of the KV cache, the scheduler drops output.
             for req_id, output_len in zip(cached.req_ids, cached.num_output_tokens, strict=True):
                 if output_len < len(states[req_id].output_token_ids):
                     self.requests.roll_back(req_id, output_len)
-        result = type(self._model_runner)._update_states(self._model_runner, step)
+        result = stock(step)
 
         for req_id in step.finished_req_ids:
             self.requests.remove(req_id)

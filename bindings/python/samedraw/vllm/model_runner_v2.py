@@ -17,12 +17,13 @@ import numpy.typing as npt
 import torch
 
 from samedraw import Runner
+from samedraw._adapter import hooks
 from samedraw.dp import ShardedRunner
-from samedraw.vllm import draft_kernels, drafting, failures, vocab_shards
+from samedraw.vllm import adaptive, draft_kernels, drafting, failures, speculators, vocab_shards
 from samedraw.vllm.kept_sets import KeptSets
 from samedraw.vllm.processors import V2Processors, custom_processors
 from samedraw.vllm.requests import Requests
-from samedraw.vllm.support import logger
+from samedraw.vllm.support import refusal
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -36,16 +37,20 @@ def load_without_stock_edits(model_runner: Any) -> None:
     """Make `load_model` free the tables of vLLM's own biases, penalties and bad words.
 
     They can take gigabytes, and they raise, which ends the engine, for a request that outgrows
-    them. Sleep mode's pool gives back only what is freed before loading ends.
+    them. Sleep mode's pool gives back only what is freed while it is open, so they are freed at
+    the end of the method that builds the sampler.
     """
 
-    def load_model(*args: Any, **kwargs: Any) -> None:
-        type(model_runner).load_model(model_runner, *args, **kwargs)
+    def build_sampler(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
         if type(sampler := model_runner.sampler).__name__ in _STOCK_SAMPLERS:
             sampler.logits_processors = custom_processors(sampler.logits_processors)
             sampler.penalties_state = SimpleNamespace(output_bin_counts=None)
 
-    model_runner.load_model = load_model
+    builder = "_init_runtime_state"  # New in 0.36, where it has a pool of its own.
+    hooks.wrap(
+        model_runner, builder if hasattr(model_runner, builder) else "load_model", build_sampler
+    )
 
 
 def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
@@ -53,29 +58,28 @@ def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
     if model_runner.sampler is None:
         return None
     if (name := type(model_runner.sampler).__name__) not in _STOCK_SAMPLERS:
-        raise RuntimeError(
-            f"samedraw cannot stand in for {name}, which is this model's own sampler"
-        )
-    in_shards = _samples_from_shards(model_runner, config)
+        raise refusal(f"{name}, which is this model's own sampler")
+    in_shards = vocab_shards.are_used(model_runner, config)
     kind = vocab_shards.runner_kind() if in_shards else Runner
     adapter = Adapter(model_runner.sampler, config, model_runner.device, kind)
     if in_shards:
         vocab_shards.attach(model_runner, adapter.requests.runner)
-    stock = type(model_runner)
 
-    def add_requests(step: SchedulerOutput) -> None:
-        stock.add_requests(model_runner, step)
+    def add_requests(stock: Callable[..., Any], step: SchedulerOutput) -> None:
+        stock(step)
         for new in step.scheduled_new_reqs:
             if new.sampling_params is not None:
                 adapter.add_history(new.req_id, new.sampling_params, new.prefill_token_ids)
 
-    def remove_request(req_id: str) -> Any:
+    def remove_request(stock: Callable[..., Any], req_id: str) -> Any:
         adapter.requests.remove(req_id)
-        return stock._remove_request(model_runner, req_id)
+        return stock(req_id)
 
-    def sample_and_commit(hidden_states: torch.Tensor, batch: InputBatch, *args: Any) -> Any:
+    def sample_and_commit(
+        stock: Callable[..., Any], hidden_states: torch.Tensor, batch: InputBatch, *args: Any
+    ) -> Any:
         # Another rank may sample a request's next token, so every rank keeps every history.
-        result = stock.sample(model_runner, hidden_states, batch, *args)
+        result = stock(hidden_states, batch, *args)
         gathered = result[0]
         adapter.requests.runner.append(
             batch.req_ids, gathered.sampled_token_ids, gathered.num_sampled
@@ -83,26 +87,16 @@ def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
         return result
 
     if adapter.is_sharded:
-        model_runner.sample = sample_and_commit
-    model_runner.add_requests = add_requests
-    model_runner._remove_request = remove_request
+        hooks.wrap(model_runner, "sample", sample_and_commit)
+    hooks.wrap(model_runner, "add_requests", add_requests)
+    hooks.wrap(model_runner, "_remove_request", remove_request)
     model_runner.sampler = adapter
     failures.attach(model_runner, adapter.requests.take_step)
     if getattr(model_runner, "rejection_sampler", None) is not None:
         model_runner.rejection_sampler = _Verifier(model_runner.rejection_sampler, adapter)
     if drafting.is_probabilistic(config):
-        drafting.attach_v2(model_runner, adapter.requests.runner)
+        speculators.attach(model_runner, adapter.requests.runner)
     return adapter.requests
-
-
-def _samples_from_shards(model_runner: Any, config: VllmConfig) -> bool:
-    if config.parallel_config.tensor_parallel_size == 1:
-        return False
-    if (obstacle := vocab_shards.obstacle(model_runner, config)) is not None:
-        logger.info("samedraw samples whole rows of logits, because of %s", obstacle)
-        return False
-    logger.info("samedraw samples from each rank's own columns of the logits")
-    return True
 
 
 class Adapter:
@@ -167,7 +161,11 @@ class Adapter:
             drafts = draft_kernels.read_drafts(
                 batch, states.prefill_len.gpu, invalid_drafts, self._max_num_tokens - 1
             )
-        processor = self._processors.for_step(batch, is_prefilling)
+        rows = None
+        if has_drafts and len(logits) < batch.cu_num_logits_np[-1]:
+            rows = adaptive.source_rows(batch)
+            logits = logits[rows]
+        processor = self._processors.for_step(batch, is_prefilling, rows)
         out, table = self.requests.step(
             batch.req_ids, is_prefilling, logits, drafts, num_drafts, processor=processor
         )

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from samedraw import Runner, SamplingParams, Watermark
 from samedraw._adapter import ExtraControls
 from samedraw.errors import ParameterError
-from samedraw.request_body import to_fields
-from samedraw.vllm.support import has_custom_processors
+from samedraw.request_body.translate import to_fields
+from samedraw.vllm import support, thinking
 
 if TYPE_CHECKING:
     import torch
@@ -43,9 +43,6 @@ def make_runner(
     kind: Callable[..., Runner] = Runner,
 ) -> Runner:
     """Build a runner for the engine's model. vLLM's scheduler does the stopping."""
-    markers = {}
-    if (reasoning := config.reasoning_config) is not None and reasoning.enabled:
-        markers = _thinking_markers(reasoning)
     # Async scheduling runs ahead of the scheduler, and so past the end of a request.
     run_ahead = 2 * (config.num_speculative_tokens + 1)
     return kind(
@@ -55,13 +52,15 @@ def make_runner(
         seed=0,  # Never used: the adapters give each request a seed.
         stop=False,
         max_model_len=config.model_config.max_model_len + run_ahead,
-        watermark=_watermark(config.watermark_config),
-        **markers,
+        watermark=watermark(config),
+        on_nan=support.on_nan(config),
+        **thinking.markers(config),
     )
 
 
-def _watermark(settings: Any) -> Watermark | None:
-    if settings is None:
+def watermark(config: VllmConfig) -> Watermark | None:
+    """The engine's watermark, if it has one."""
+    if (settings := config.watermark_config) is None:
         return None
     scope, most = settings.deduplicate_contexts, settings.deduplicate_contexts_max_history
     return Watermark(
@@ -69,6 +68,7 @@ def _watermark(settings: Any) -> Watermark | None:
         context_width=settings.context_width,
         max_history=0 if scope == "none" else most or -1,
         search_prompt=scope == "all",
+        alpha=settings.alpha if settings.algorithm == "dual_key_gumbel" else None,
     )
 
 
@@ -76,17 +76,6 @@ def _wants_watermark(params: vllm.SamplingParams, settings: Any) -> bool:
     """vLLM clears a greedy request's flag, but a temperature in `vllm_xargs` may yet undo that."""
     is_enforced: bool = getattr(settings, "enforce", False)  # New in 0.34.
     return params.watermarking is not False or params._watermarking_skipped or is_enforced
-
-
-def _thinking_markers(reasoning: Any) -> dict[str, Any]:
-    closing, end = reasoning.reasoning_end_token_ids, reasoning.natural_reasoning_end_token_ids
-    # Thinking ends at the model's own marker, so nothing is forced after that.
-    lead = next((i for i in range(len(closing)) if closing[i : i + len(end)] == end), len(closing))
-    return {
-        "think_start_ids": reasoning.reasoning_start_token_ids,
-        "think_end_ids": end,
-        "think_closing_ids": closing[:lead] + end,
-    }
 
 
 def to_sampling_params(vllm_params: vllm.SamplingParams, tokenizer: Any = None) -> SamplingParams:
@@ -112,8 +101,30 @@ def to_sampling_params(vllm_params: vllm.SamplingParams, tokenizer: Any = None) 
     if vllm_params.bad_words and vllm_params.bad_words_token_ids is None:
         # vLLM's front end has not seen this request, and so has not turned them into ids.
         fields |= to_fields({"bad_words": vllm_params.bad_words}, tokenizer=tokenizer)
-    extras = EXTRAS.read(vllm_params.extra_args, lambda: tokenizer)
-    return SamplingParams(**EXTRAS.merge(fields, extras))
+    return SamplingParams(**EXTRAS.merge(fields, plugins_controls(vllm_params, tokenizer)))
+
+
+def plugins_controls(
+    params: vllm.SamplingParams, tokenizer: Any, room: int | None = None
+) -> dict[str, Any]:
+    """Read `extra_args` for a plugin's own worker. `room` is what the context leaves for output."""
+    if thinking.loop_rule(params):
+        raise ParameterError(
+            f"{thinking.KEY} needs samedraw's worker: vLLM's own scheduler ends a request at a loop"
+        )
+    return _with_ending(EXTRAS.read(params.extra_args, lambda: tokenizer), params, room)
+
+
+def _with_ending(
+    controls: dict[str, Any], params: vllm.SamplingParams, room: int | None
+) -> dict[str, Any]:
+    """Add where and how vLLM will end the request, for the controls that act on its end."""
+    if controls.keys() & {"min_length", "exponential_decay_length_penalty"}:
+        controls["stop_token_ids"] = sorted(params.all_stop_token_ids)
+    if "forced_eos_token_id" in controls:
+        limits = (limit for limit in (params.max_tokens, room) if limit is not None)
+        controls["max_tokens"] = min(limits, default=None)
+    return controls
 
 
 def _named_in_prompt(params: vllm.SamplingParams) -> dict[str, Any]:
@@ -147,7 +158,9 @@ def _sampling_fields(params: vllm.SamplingParams) -> dict[str, Any]:
     return fields
 
 
-def convert(params: vllm.SamplingParams, config: VllmConfig, seed: int | None) -> SamplingParams:
+def convert(
+    params: vllm.SamplingParams, config: VllmConfig, seed: int | None, prompt_len: int
+) -> SamplingParams:
     """Return what the worker needs of `params`. Raises ValueError or TypeError if it is bad."""
     model = config.model_config
     fields = _sampling_fields(params) | {"seed": seed, "logprobs_mode": model.logprobs_mode}
@@ -157,8 +170,12 @@ def convert(params: vllm.SamplingParams, config: VllmConfig, seed: int | None) -
         # vLLM wants the whole vocabulary as a top n, in the same table as everyone else's.
         fields["logprobs"] = model.get_vocab_size()
     extras = EXTRAS.read(
-        params.extra_args, lambda: _tokenizer(model), has_processors=has_custom_processors(config)
+        params.extra_args,
+        lambda: _tokenizer(model),
+        has_processors=support.has_custom_processors(config),
     )
+    extras = _with_ending(extras, params, room=max(1, model.max_model_len - prompt_len))
+    fields["repetition_detection"] = thinking.loop_rule(params)
     result = SamplingParams(**EXTRAS.merge(fields, extras))
 
     scores_prompt = (
@@ -171,7 +188,8 @@ def convert(params: vllm.SamplingParams, config: VllmConfig, seed: int | None) -
         )
     if model.return_sampling_mask:
         # vLLM insists on a top_k and a temperature, which bound the set unless extras undo them.
-        is_bounded = params.top_k > 0 and not extras.keys() & {"temperature", "top_k", "keep_ties"}
+        may_widen = {"temperature", "top_k", "keep_ties", "thinking_params"}
+        is_bounded = params.top_k > 0 and may_widen.isdisjoint(extras)
         limit = min(params.top_k, model.get_vocab_size()) if is_bounded else model.get_vocab_size()
         result = result.replace(return_sampling_mask=True, max_kept_tokens=limit)
     return result

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from samedraw.vllm import interfaces, support
+from samedraw.vllm import support
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,7 +27,7 @@ def register() -> None:
     def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
         if not support.is_our_worker(self.worker_cls):
             return create(self, *args, **kwargs)
-        interfaces.check_engine()
+        support.check_release()
         config = create(self, *args, **kwargs)
         configure(config)
         return config
@@ -36,13 +36,14 @@ def register() -> None:
 
 
 def configure(config: VllmConfig) -> None:
-    """Add samedraw's scheduler to `config`, and its check of requests to this process."""
+    """Check `config`, add samedraw's scheduler to it, and check requests in this process."""
     from samedraw.vllm import front_end
 
+    if not support.draws_tokens(config):
+        return
+    support.check_settings(config)
     front_end.hook(config)
     scheduling = config.scheduler_config
-    if config.model_config.runner_type == "pooling":  # Its requests have no sampling parameters.
-        return
     if scheduling.scheduler_cls == support.SCHEDULER_NAME:
         return
     if (own := scheduling.scheduler_cls) is not None:

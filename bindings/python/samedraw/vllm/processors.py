@@ -30,9 +30,12 @@ class V2Processors:
             _record_answers(processor, applies)
 
     def for_step(
-        self, batch: InputBatch, is_prefilling: npt.NDArray[np.bool_]
+        self, batch: InputBatch, is_prefilling: npt.NDArray[np.bool_], rows: torch.Tensor | None
     ) -> BatchProcessor | None:
-        """Return the callable for this batch, or None if no request in it needs one."""
+        """Return the callable for this batch, or None if no request in it needs one.
+
+        `rows` has the batch's row for each row that the callable gets, if the two differ.
+        """
         if not self._processors:
             return None
         needed = self._applies[:, batch.idx_mapping_np[~is_prefilling]].any(axis=1)
@@ -40,20 +43,22 @@ class V2Processors:
             return None
         from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
+        order = slice(None) if rows is None else rows
+        inputs = batch.logits_indices[order]
         context = LogitsContext(
-            expanded_idx_mapping=batch.expanded_idx_mapping,
+            expanded_idx_mapping=batch.expanded_idx_mapping[order],
             idx_mapping=batch.idx_mapping,
             idx_mapping_np=batch.idx_mapping_np,
-            expanded_local_pos=batch.expanded_local_pos,
-            input_ids=batch.input_ids[batch.logits_indices],
-            pos=batch.positions[batch.logits_indices],
+            expanded_local_pos=batch.expanded_local_pos[order],
+            input_ids=batch.input_ids[inputs],
+            pos=batch.positions[inputs],
             seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy(),
         )
 
-        def process(rows: torch.Tensor) -> torch.Tensor:
+        def process(logits: torch.Tensor) -> torch.Tensor:
             for i in np.flatnonzero(needed):
-                rows = self._processors[i].apply(rows, context)
-            return rows
+                logits = self._processors[i].apply(logits, context)
+            return logits
 
         return process
 

@@ -81,7 +81,9 @@ class Requests(RequestTable):
         output_token_ids: Sequence[int],
     ) -> None:
         """Add or replace a request. One that is refused fails at its first step."""
-        read = functools.partial(params.convert, request_params, self._config, seed)
+        read = functools.partial(
+            params.convert, request_params, self._config, seed, len(prompt_token_ids)
+        )
         self.admit(req_id, read, prompt_token_ids, output_token_ids)
 
     def _add(

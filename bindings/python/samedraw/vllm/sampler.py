@@ -6,18 +6,22 @@ import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1 import outputs
 
 import samedraw
 from samedraw import _C, Output
+from samedraw._adapter import read_on_nan
+from samedraw._brief import brief
 from samedraw.runner import runner_options
 from samedraw.sampling import plain_logits
+from samedraw.vllm import thinking
 from samedraw.vllm.logprobs import score, to_tensors
 from samedraw.vllm.metadata import Batch, read_batch, read_bitmask, read_markers, unreadable_part
-from samedraw.vllm.params import EXTRAS
+from samedraw.vllm.params import EXTRAS, plugins_controls
 from samedraw.vllm.support import logger
 
 _SEED_LIMIT = 2**63 - 1
@@ -37,6 +41,16 @@ class Sampler(torch.nn.Module):
 
     A batch with a custom logits processor goes to `fallback`, which by default is vLLM's own V1
     `Sampler`. So does one with a thinking budget, unless the call has `requests`.
+
+    Args:
+        logprobs_mode: The stage that reported values come from.
+        use_fp64_gumbel: vLLM's argument. It must be False, since samedraw has one kind of noise.
+        fallback: The sampler for the batches that this one passes on.
+        tokenizer: Turns bad words and DRY breakers in `extra_args` into ids.
+        vocab_size: Columns past this many are padding. By default it is that of the model whose
+            worker vLLM is building, and outside a worker every column is a token.
+        on_error: A row that fails raises RuntimeError. With "fail" it has 0 in `num_sampled`.
+        on_nan: As for `Runner`.
     """
 
     def __init__(
@@ -46,17 +60,30 @@ class Sampler(torch.nn.Module):
         *,
         fallback: Any = None,
         tokenizer: Any = None,
+        vocab_size: int | None = None,
+        on_error: Literal["raise", "fail"] = "raise",
+        on_nan: Literal["fail", "mask"] = "fail",
     ) -> None:
         super().__init__()
+        if use_fp64_gumbel:
+            raise ValueError("use_fp64_gumbel cannot be honoured: samedraw has one kind of noise")
+        if on_error not in ("raise", "fail"):
+            raise ValueError(f"on_error must be 'raise' or 'fail', got {brief(on_error)}")
+        self._on_error = on_error
+        self._on_nan = read_on_nan(on_nan, "on_nan")
+        config = get_current_vllm_config_or_none()
+        model = config and config.model_config
+        self._vocab_size = vocab_size or (model and model.get_vocab_size())
+        self._max_model_len = model and model.max_model_len
         self.logprobs_mode: str = samedraw.SamplingParams(logprobs_mode=logprobs_mode).logprobs_mode
         """The stage that reported values come from."""
-        self.use_fp64_gumbel: bool = use_fp64_gumbel
+        self.use_fp64_gumbel: bool = False
         """Only vLLM's own code reads this."""
         self.fallback: Any = fallback
         """The sampler for the batches that this one passes on."""
         self.tokenizer: Any = tokenizer
         """Turns bad words and DRY breakers in `extra_args` into ids."""
-        # By the id of each `extra_args` of the last call: that mapping, and what it sets.
+        # By the id of each request's parameters in the last call: those, and their controls.
         self._controls: dict[int, tuple[object, dict[str, Any] | str]] = {}
 
     def forward(
@@ -83,15 +110,22 @@ class Sampler(torch.nn.Module):
         if (seeds is None) != (positions is None):
             raise ValueError("seeds and positions must be given together")
         states = [None] * num_rows if requests is None else _per_row("requests", requests, num_rows)
+        if seeds is not None:
+            seeds = _per_row("seeds", seeds, num_rows)
+        if self._vocab_size is not None and self._vocab_size < logits.shape[1]:
+            logits = logits[:, : self._vocab_size]
         markers = {} if requests is None else read_markers(metadata)
         if (part := unreadable_part(metadata, has_requests=requests is not None)) is not None:
             arguments = (logits, metadata, predict_bonus_token, logprobs_mode_override)
-            return _after_fallback(self._fallback(part)(*arguments), states, part)
+            output = self._fallback(part)(*arguments)
+            failures = _passed_over(states, seeds, metadata.generators, part)
+            self._report(failures, states)
+            tokens = output.sampled_token_ids
+            num_sampled = tokens.new_tensor([i not in failures for i in range(num_rows)]).int()
+            return SamplerOutput(tokens, output.logprobs_tensors, num_sampled)
 
         batch = read_batch(metadata, states, after_drafts=predict_bonus_token)
-        if seeds is not None:
-            seeds = _per_row("seeds", seeds, num_rows)
-        elif requests is not None:
+        if seeds is None and requests is not None:
             seeds = [None if state is None else state.sampling_params.seed for state in states]
         batch.columns["seed"] = _with_fresh_seeds(seeds, num_rows, metadata.generators)
         mode, top_n = logprobs_mode_override or self.logprobs_mode, metadata.max_num_logprobs
@@ -109,7 +143,7 @@ class Sampler(torch.nn.Module):
                 fields.pop("logprobs_mode", None)
         if positions is not None:
             batch.positions = _per_row("positions", positions, num_rows)
-        out = _sample(logits, batch, read_bitmask(metadata, logits), markers)
+        out = _sample(logits, batch, read_bitmask(metadata, logits), on_nan=self._on_nan, **markers)
 
         if top_n == -1:
             values = (
@@ -121,9 +155,22 @@ class Sampler(torch.nn.Module):
         # Reading the metadata has made the host wait for the device already.
         num_sampled = out.num_sampled
         if 0 in num_sampled.tolist():
-            for row_name, cause in out.tolists().errors.items():
-                _log_failure(int(row_name), states, cause)
+            failures = {int(row): cause for row, cause in out.tolists().errors.items()}
+            if requests is not None:  # Padding may hold anything.
+                failures = {i: cause for i, cause in failures.items() if states[i] is not None}
+            self._report(failures, states)
         return SamplerOutput(out.sampled_token_ids, table, num_sampled)
+
+    def _report(self, failures: dict[int, str], states: list[Any]) -> None:
+        for row, cause in failures.items():
+            req_id = getattr(states[row], "req_id", None)
+            name = f"Row {row}" if req_id is None else f"Row {row} (request {req_id})"
+            if self._on_error == "raise":
+                raise RuntimeError(
+                    f"{name} failed: {cause}. To end only that request, pass on_error='fail' and "
+                    "read num_sampled"
+                )
+            logger.error("%s failed, and its token id is a placeholder: %s", name, cause)
 
     def _add_controls(
         self, batch: Batch, states: list[Any], vocab_size: int, markers: dict[str, Any]
@@ -136,19 +183,20 @@ class Sampler(torch.nn.Module):
                 continue
             if markers:
                 batch.own[i]["thinking_token_budget"] = state.sampling_params.thinking_token_budget
-            if not (given := state.sampling_params.extra_args):
+            if not (given := state.sampling_params).extra_args:
                 continue
-            entry = known.get(id(given)) or (given, self._read(given, vocab_size, markers))
+            entry = known.get(id(given)) or (given, self._read(state, vocab_size, markers))
             _, controls = self._controls[id(given)] = entry
             if isinstance(controls, str):
                 batch.refusals[i] = controls
             else:
                 batch.own[i] = EXTRAS.merge(batch.own[i], controls)
 
-    def _read(self, given: Any, vocab_size: int, markers: dict[str, Any]) -> dict[str, Any] | str:
+    def _read(self, state: Any, vocab_size: int, markers: dict[str, Any]) -> dict[str, Any] | str:
         """Return the fields that `extra_args` sets, or why it is refused."""
+        room = self._max_model_len and self._max_model_len - len(state.prompt_token_ids or ())
         try:
-            controls = EXTRAS.read(given, lambda: self.tokenizer)
+            controls = plugins_controls(state.sampling_params, self.tokenizer, room)
             # Only a runner checks ids against the vocabulary, and a budget against the markers.
             runner = samedraw.Runner(vocab_size, 1, **markers)
             runner.add_request("check", [], samedraw.SamplingParams(**controls))
@@ -180,34 +228,29 @@ class Sampler(torch.nn.Module):
         return score(logprobs, num_logprobs, token_ids, raw_logits=True)
 
 
-def _after_fallback(output: Any, states: list[Any], part: str) -> SamplerOutput:
-    """Add `num_sampled`. A row fails if it has controls, which the fallback has passed over."""
-    tokens = output.sampled_token_ids
-    num_sampled = torch.ones(len(tokens), dtype=torch.int32, device=tokens.device)
+def _passed_over(
+    states: list[Any], seeds: Sequence[int | None] | None, generators: dict[int, Any], part: str
+) -> dict[int, str]:
+    """Why each row fails that has a control or a seed which the fallback never saw."""
+    failures = {}
     for i, state in enumerate(states):
         given = None if state is None else state.sampling_params.extra_args
-        if names := sorted(EXTRAS.names.intersection(given or ())):
-            num_sampled[i] = 0
-            cause = f"{', '.join(names)} cannot be honoured: vLLM samples, because of {part}"
-            _log_failure(i, states, cause)
-    return SamplerOutput(tokens, output.logprobs_tensors, num_sampled)
-
-
-def _log_failure(row: int, states: list[Any], cause: str) -> None:
-    """A plugin that never reads `num_sampled` emits the row's id as if it had been sampled."""
-    req_id = getattr(states[row], "req_id", None)
-    whose = "" if req_id is None else f" (request {req_id})"
-    logger.error("Row %d%s failed, and its token id is a placeholder: %s", row, whose, cause)
+        names = sorted(name for name in given or () if name in EXTRAS.names or name == thinking.KEY)
+        if seeds is not None and seeds[i] not in (None, -1) and i not in generators:
+            names.append("its seed")
+        if names:
+            failures[i] = f"{', '.join(names)} cannot be honoured: vLLM samples, because of {part}"
+    return failures
 
 
 def _sample(
-    logits: torch.Tensor, batch: Batch, bitmask: torch.Tensor | None, markers: dict[str, Any]
+    logits: torch.Tensor, batch: Batch, bitmask: torch.Tensor | None, **given: Any
 ) -> Output:
-    """A row with a bad value fails alone. An exception would end the engine."""
+    """A row with a bad value fails alone."""
     logits = plain_logits(logits)
     device = "cpu" if logits.is_cpu else logits.device  # torch is slow to name a device.
     # Every row has a seed, so the runner needs no entropy.
-    options = runner_options(logits.shape[1], device=device, seed=0, stop=False, **markers)
+    options = runner_options(logits.shape[1], device=device, seed=0, stop=False, **given)
     rows = (batch.columns, batch.own, batch.prompts, batch.outputs, batch.positions)
     return Output(_C.sample_columns(options, logits, *rows, bitmask, batch.refusals))
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import RequestStatus
 
-from samedraw.vllm import admission, support
-from samedraw.vllm.failures import NoToken
+from samedraw.vllm import admission, support, thinking
+from samedraw.vllm.failures import FAILED, REFUSED, NoToken
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -21,22 +21,18 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
     from vllm.v1.request import Request
 
-NO_TOKEN = "no token is left to sample"
-# vLLM's front end answers the first code with a 400, and any other with a 500.
-_REFUSED, _FAILED = "validation_error", "sampling_error"
+# For a failure whose cause only another rank knows, or that a plugin's worker does not give.
+_UNKNOWN_CAUSE = "no token is left to sample, or the logits hold a NaN"
 
 
 def Scheduler(vllm_config: VllmConfig, **kwargs: Any) -> Any:
     """Build the scheduler that vLLM would have used, extended to end failed requests."""
     scheduling = copy.copy(vllm_config.scheduler_config)
-    additions = vllm_config.additional_config
-    scheduling.scheduler_cls = (
-        additions.get(support.OWN_SCHEDULER_KEY) if isinstance(additions, dict) else None
-    )
+    scheduling.scheduler_cls = support.additions(vllm_config).get(support.OWN_SCHEDULER_KEY)
     base = scheduling.get_scheduler_cls()
     mixins: tuple[type, ...] = (_EndsFailedRequests,)  # A plugin's own worker samples.
     if support.is_selected(vllm_config):
-        mixins = (_ChecksRequests, *(() if support.left_to_vllm(vllm_config) else mixins))
+        mixins = (_ChecksRequests, *mixins)
     return type(base.__name__, (*mixins, base), {})(vllm_config=vllm_config, **kwargs)
 
 
@@ -62,6 +58,7 @@ class _Replies:
             stop_reason=cause,
             events=request.take_events(),
             trace_headers=request.trace_headers,
+            num_nans_in_logits=request.num_nans_in_logits,
         )
         if support.outputs_carry_errors():
             from vllm.outputs import RequestError
@@ -71,7 +68,11 @@ class _Replies:
 
     def _with_last_outputs(self, replies: dict[int, Any]) -> dict[int, EngineCoreOutputs]:
         for client, output in self._last_outputs:
-            replies.setdefault(client, EngineCoreOutputs()).outputs.append(output)
+            reply = replies.setdefault(client, EngineCoreOutputs())
+            reply.outputs.append(output)
+            # From 0.36 on, one table has the logprobs of all outputs, and a first row for each.
+            if (table := getattr(reply, "packed_logprobs", None)) is not None:
+                table.cu_num_generated_tokens.append(len(table.logprobs))
         self._last_outputs.clear()
         return replies
 
@@ -86,11 +87,10 @@ class _ChecksRequests(_Replies):
         super().add_request(request)  # type: ignore[misc]
         try:
             admission.check_request(request, self.vllm_config)
-        except (TypeError, ValueError) as error:
-            self._end_request(request.request_id, _REFUSED, str(error))
-
-    def update_from_output(self, *args: Any) -> dict[int, EngineCoreOutputs]:
-        return self._with_last_outputs(super().update_from_output(*args))  # type: ignore[misc]
+            if request.sampling_params is not None and thinking.loop_rule(request.sampling_params):
+                thinking.spare_while_thinking(request, self.vllm_config)
+        except (TypeError, ValueError, RuntimeError) as error:
+            self._end_request(request.request_id, REFUSED, str(error))
 
 
 class _EndsFailedRequests(_Replies):
@@ -115,7 +115,7 @@ class _EndsFailedRequests(_Replies):
         for request, num_computed_tokens, cause in failures:
             # After a failed load of the KV cache, vLLM discards the output and goes back.
             if request.num_computed_tokens >= num_computed_tokens:
-                self._end_request(request.request_id, _FAILED, cause)
+                self._end_request(request.request_id, FAILED, cause)
         return self._with_last_outputs(replies)
 
     def _failures(
@@ -131,6 +131,6 @@ class _EndsFailedRequests(_Replies):
             getattr(output, "prompt_token_id_logprobs_dict", {}).pop(req_id, None)
             # A step from before a preemption is sampled again once the request has resumed.
             if not getattr(request, "num_stale_output_tokens", 0):
-                cause = tokens.cause if isinstance(tokens, NoToken) else NO_TOKEN
+                cause = tokens.cause if isinstance(tokens, NoToken) else _UNKNOWN_CAUSE
                 failures.append((request, request.num_computed_tokens, cause))
         return failures

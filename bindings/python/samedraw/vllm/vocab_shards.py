@@ -20,17 +20,31 @@ from samedraw.vllm import drafting, support
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-SWITCH = "samedraw_vocab_shards"
+
+def are_used(model_runner: Any, config: VllmConfig) -> bool:
+    """Decide, and log, whether the ranks sample from shards. Raises if told to, where they cannot.
+
+    On a GPU they are off unless they are asked for, since no two GPUs have checked or timed them.
+    """
+    if config.parallel_config.tensor_parallel_size == 1:
+        return False
+    wanted = support.additions(config).get(support.VOCAB_SHARDS_KEY)
+    if wanted is False or (wanted is None and model_runner.device.type != "cpu"):
+        support.logger.info("samedraw samples whole rows of logits")
+        return False
+    if (obstacle := _obstacle(model_runner, config)) is None:
+        support.logger.info("samedraw samples from each rank's own columns of the logits")
+        return True
+    if wanted:
+        raise ValueError(f"{support.VOCAB_SHARDS_KEY} cannot be combined with {obstacle}")
+    support.logger.info("samedraw samples whole rows of logits, because of %s", obstacle)
+    return False
 
 
-def obstacle(model_runner: Any, config: VllmConfig) -> str | None:
-    """Name the reason, if any, for which the ranks of a tensor-parallel engine need whole rows."""
-    additions, parallel = config.additional_config, config.parallel_config
-    is_on = additions.get(SWITCH, True) if isinstance(additions, dict) else True
-    if not isinstance(is_on, bool):
-        raise TypeError(f"{SWITCH} must be true or false, got {is_on!r}")
+def _obstacle(model_runner: Any, config: VllmConfig) -> str | None:
+    """Name the reason, if any, for which the ranks need whole rows."""
+    parallel = config.parallel_config
     reasons = {
-        f"{SWITCH}=false": not is_on,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
         "elastic expert parallelism": parallel.enable_elastic_ep,  # It replaces process groups.
         "LoRA": config.lora_config is not None,  # The head's delta is added to whole rows.

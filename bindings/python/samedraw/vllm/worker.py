@@ -8,15 +8,10 @@ import vllm
 from vllm.platforms import current_platform
 
 import samedraw
-from samedraw.vllm import drafting, interfaces, support
+from samedraw.vllm import drafting, model_runner_v1, model_runner_v2, support
 
 if TYPE_CHECKING:
     from samedraw.vllm.requests import Requests
-
-interfaces.check_worker()
-
-# After the check, which names what a new release lacks better than a failed import does.
-from samedraw.vllm import model_runner_v1, model_runner_v2  # noqa: E402
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as PlatformWorker
@@ -37,17 +32,15 @@ class Worker(PlatformWorker):  # type: ignore[misc]
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Load the model as vLLM does, then take over its model runner's sampling."""
         config = self.vllm_config
-        reason = support.left_to_vllm(config)
-        if reason is None and config.scheduler_config.scheduler_cls != support.SCHEDULER_NAME:
+        if not support.draws_tokens(config):
+            super().load_model(*args, **kwargs)
+            return
+        if config.scheduler_config.scheduler_cls != support.SCHEDULER_NAME:
             raise RuntimeError(
                 "samedraw.vllm.Worker needs samedraw's vLLM plugin, which did not run. If "
                 "VLLM_PLUGINS is set, add samedraw to it; if you build the VllmConfig yourself, "
                 "pass it to samedraw.vllm.plugin.configure"
             )
-        if reason is not None:
-            super().load_model(*args, **kwargs)
-            support.logger.warning("samedraw leaves sampling to vLLM, because of %s", reason)
-            return
         model_runner = self.model_runner
         samedraw.Runner(1, 1, model_runner.device)  # Raises if this build cannot use the device.
         is_v2 = hasattr(model_runner, "req_states")
@@ -59,6 +52,10 @@ class Worker(PlatformWorker):  # type: ignore[misc]
             return
         if not drafting.is_probabilistic(config):  # A drafter's graphs hold the runner's memory.
             self._releasable = requests
+        if getattr(config.speculative_config, "rejection_sample_method", None) == "block":
+            support.logger.info(
+                "samedraw's verification of drafts, also lossless, replaces block verification"
+            )
         support.logger.info(
             "samedraw %s samples for vLLM %s (%s model runner, %s)",
             samedraw.info()["version"],
