@@ -17,6 +17,20 @@ void read(py::handle value, Name name, TokenIds& out) { out = token_ids_from(val
 
 void read(py::handle value, Name name, TokenLists& out) { out = token_lists_from(value, name); }
 
+void read(py::handle value, Name name, PromptTokenIds& out) {
+  const auto dimensions = [](py::handle object) { return py::getattr(object, "ndim", py::none()); };
+  const bool is_array = !dimensions(value).is_none();
+  const py::object items =
+      is_array ? py::reinterpret_borrow<py::object>(value) : items_from(value, name);
+  bool nested = dimensions(value).equal(py::int_(2));
+  if (!is_array && py::len(items) > 0) {
+    const py::object first = items[py::int_(0)];
+    nested =
+        first.is_none() || (py::hasattr(first, "__len__") && !dimensions(first).equal(py::int_(0)));
+  }
+  nested ? read(items, name, out.by_place) : read(items, name, out.everywhere);
+}
+
 void read(py::handle value, Name name, LogitBias& out) {
   if (!py::hasattr(value, "items")) name.wrong_type(value);
   for (const py::handle item : value.attr("items")()) {
@@ -117,6 +131,10 @@ py::object write(LogprobsMode mode) { return py::cast(kLogprobsModeNames[static_
 // The Python class keeps the callables themselves.
 py::object write(const std::vector<LogitsProcessor>& /*processors*/) { return py::none(); }
 
+py::object write(const PromptTokenIds& named) {
+  return named.by_place.empty() ? write(named.everywhere) : write(named.by_place);
+}
+
 py::object write(const FilterOrder& order) {
   std::vector<std::string_view> names;
   for (const Stage stage : order) names.push_back(kStageNames[static_cast<int>(stage)]);
@@ -156,6 +174,7 @@ const char* kind(Seed /*type*/) { return "int"; }
 const char* kind(bool /*type*/) { return "bool"; }
 const char* kind(const TokenIds& /*type*/) { return "token_ids"; }
 const char* kind(const TokenLists& /*type*/) { return "token_lists"; }
+const char* kind(const PromptTokenIds& /*type*/) { return "prompt_ids"; }
 const char* kind(const LogitBias& /*type*/) { return "logit_bias"; }
 const char* kind(LogprobsMode /*type*/) { return "logprobs_mode"; }
 const char* kind(const FilterOrder& /*type*/) { return "filter_order"; }

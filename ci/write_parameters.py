@@ -24,6 +24,10 @@ PYTHON_TYPES = {
     "bool": ("bool", "bool"),
     "token_ids": ("Iterable[SupportsIndex]", "list[int]"),
     "token_lists": ("Iterable[Iterable[SupportsIndex]]", "list[list[int]]"),
+    "prompt_ids": (
+        "Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]",
+        "list[int] | list[list[int]]",
+    ),
     "logit_bias": ("Mapping[int, float]", "dict[int, float]"),
     "logprobs_mode": ("str", "str"),
     "filter_order": ("str | Iterable[str]", "str | list[str]"),

@@ -22,8 +22,11 @@ std::vector<Cells> cells_of(StoredRequest& request, int start, std::int64_t rows
   for_each_column<Table>([&, table = job->table](auto column) {
     const std::int64_t first = column.start(job->place, table.columns);
     const std::size_t count = column.start(end, table.columns) - first;
-    if (count > 0 && table.*column.array != nullptr)
-      cells.push_back({table.*column.array + first, count * sizeof column.blank, column.token_ids});
+    if (count == 0 || table.*column.array == nullptr) return;
+    // The ids that each place names for itself may hold padding.
+    const bool padded = column.cells == RowCells::named && job->named.stride > 0;
+    cells.push_back(
+        {table.*column.array + first, count * sizeof column.blank, column.token_ids && !padded});
   });
   return cells;
 }

@@ -21,6 +21,11 @@ void write(Writer& writer, const std::vector<T>& values) {
   }
 }
 
+void write(Writer& writer, const PromptTokenIds& named) {
+  write(writer, named.everywhere);
+  write(writer, named.by_place);
+}
+
 void write(Writer& writer, const LogitBias& biases) {
   writer.number(biases.size());
   for (const auto& [id, bias] : biases) {
@@ -68,6 +73,11 @@ void read(Reader& reader, const char* name, std::vector<T>& values) {
     values.resize(reader.count(name));
     for (T& value : values) read(reader, name, value);
   }
+}
+
+void read(Reader& reader, const char* name, PromptTokenIds& named) {
+  read(reader, name, named.everywhere);
+  read(reader, name, named.by_place);
 }
 
 void read(Reader& reader, const char* name, LogitBias& biases) {

@@ -17,17 +17,21 @@ std::string summary(std::span<const T> values, bool on_device) {
   return concat(values.size(), " with digest ", digest(std::as_bytes(values)));
 }
 
-void agree_on_call(Round& round, int vocab_size, std::span<const std::int32_t> token_ids,
-                   const ScoreOptions& options) {
+void agree_on_call(Round& round, const RunnerConfig& config,
+                   std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
   const OnDevice& there = options.on_device;
-  round.agree("vocab_size", vocab_size);
+  round.agree("vocab_size", config.vocab_size);
   round.agree("token_ids", summary(token_ids, there.token_ids));
   round.agree("temperature", summary(options.temperatures, there.temperatures));
   round.agree("top_n", options.top_n);
   round.agree("named_token_ids", summary<std::int32_t>(options.named_token_ids, false));
+  round.agree("each token's named_token_ids", summary(options.own_named_ids, there.own_named_ids));
   round.agree("kept_token_ids", summary(options.kept_token_ids, there.kept_sets));
   round.agree("the offsets of kept_token_ids", summary(options.kept_offsets, there.kept_sets));
+  round.agree("the ends of kept_token_ids", summary(options.kept_ends, there.kept_sets));
   round.agree("raw_logits", options.raw_logits ? "true" : "false");
+  round.agree("entropy_over", options.entropy_over == EntropyOver::kept ? "kept" : "vocabulary");
+  round.agree("on_nan", config.on_nan == OnNan::mask ? "mask" : "fail");
 }
 
 // Where each rank's tokens start, and where the last one's end.
@@ -73,7 +77,7 @@ struct Records {
 
 ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blocks, int columns,
                   std::span<const std::int32_t> token_ids, const ScoreOptions& options,
-                  RowStats* stats) {
+                  SavedRows saved) {
   const std::int64_t rows = std::ssize(token_ids);
   config.stream = group.stream();
   std::optional<Scorer> scorer;
@@ -81,16 +85,16 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
   Records<ScoredSums> sums;
   const std::vector<Payload> widths = group.exchange("score", [&](Round& round) {
     check_range("the number of columns of logits", columns, 0, INT32_MAX);
-    check_range("the number of token_ids", rows, 0, INT32_MAX);
     if (config.device != group.backend()->device()) {
       refuse("logits is on ", config.device.name(), ", but the group is on ",
              group.backend()->device().name());
     }
-    scorer.emplace(config, blocks, columns, token_ids, options, stats);
+    scorer.emplace(config, blocks, columns, token_ids, options, saved);
     scorer->reserve(std::min(columns, config.vocab_size));
-    tops = {*group.backend(), rows, sizeof(ScoredTop)};
-    sums = {*group.backend(), rows, ScoredSums::bytes(scorer->job().report)};
-    agree_on_call(round, config.vocab_size, token_ids, options);
+    const ScoreJob& job = scorer->job();
+    tops = {*group.backend(), rows, ScoredTop::bytes(job.vocabulary_entropy)};
+    sums = {*group.backend(), rows, ScoredSums::bytes(job.report, job.vocabulary_entropy)};
+    agree_on_call(round, config, token_ids, options);
     Writer writer;
     writer.number(columns);
     round.send_to_all({std::move(writer).bytes()});
@@ -118,7 +122,14 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
 
 Scores score(Group& group, const RunnerConfig& config, std::span<const Logits> blocks, int columns,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
-  return score(group, config, blocks, columns, token_ids, options, nullptr).scores;
+  return score(group, config, blocks, columns, token_ids, options, SavedRows{}).scores;
+}
+
+void agree(Group& group, const char* call,
+           std::span<const std::pair<std::string, std::string>> values) {
+  group.exchange(call, [&](Round& round) {
+    for (const auto& [name, value] : values) round.agree(name.c_str(), value);
+  });
 }
 
 }  // namespace samedraw::dp

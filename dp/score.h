@@ -11,9 +11,12 @@ struct ShardScores {
   int first_id;  // of this rank's first column
 };
 
-// `stats` is null, or device memory for every row.
 ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blocks, int columns,
                   std::span<const std::int32_t> token_ids, const ScoreOptions& options,
-                  RowStats* stats);
+                  SavedRows saved);
+
+// A round that fails on every rank unless all give the same values under these names.
+void agree(Group& group, const char* call,
+           std::span<const std::pair<std::string, std::string>> values);
 
 }  // namespace samedraw::dp

@@ -24,7 +24,6 @@ class SamedrawGRPOTrainer(GRPOTrainer):
         if images:
             raise ValueError("this example takes no images")
         args, rank = self.args, self.accelerator.process_index
-        vocab_size = self.model.config.get_text_config().vocab_size
         params = samedraw.SamplingParams(
             temperature=args.temperature,
             top_k=args.top_k,
@@ -35,7 +34,6 @@ class SamedrawGRPOTrainer(GRPOTrainer):
             logprobs=0,
             logprobs_mode="processed_logprobs",
             return_sampling_mask=bool(args.top_k > 0 or args.top_p < 1 or args.min_p),
-            max_kept_tokens=args.top_k if args.top_k > 0 else vocab_size,  # so that no set is cut
         )
         # TRL has already repeated each prompt for its group, so every row needs a seed of its own.
         seeds = [
@@ -49,14 +47,17 @@ class SamedrawGRPOTrainer(GRPOTrainer):
             self.accelerator,
             gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs,
         ) as model:
-            rollout = model.generate(
+            result = model.generate(
                 **inputs.to(self.accelerator.device),
                 **self.generation_kwargs,
                 custom_generate=samedraw.transformers.generate,
                 sampling_params=[params.replace(seed=seed) for seed in seeds],
                 return_dict_in_generate=True,
                 return_padded=True,
-            ).padded
+            )
+        if result.errors:
+            raise RuntimeError(f"some rollouts failed: {result.errors}")
+        rollout = result.padded
 
         def unpadded(tensor):
             rows = zip(tensor, rollout.token_ids != -100, strict=True)
@@ -97,7 +98,7 @@ class SamedrawGRPOTrainer(GRPOTrainer):
                 token_ids[rows],
                 temperature=self.args.temperature,
                 kept_token_ids=None if sampling_mask is None else sampling_mask[rows],
-                differentiable=True,
+                entropy_over="vocabulary",  # As in TRL, whatever the filters keep.
             )
             logprobs.append(scores.logprobs)
             entropies.append(scores.entropy)

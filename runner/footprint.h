@@ -35,6 +35,13 @@ struct PromptReport {
   ReportOptions options;
   int first_token;  // that is scored
   TableShape shape;
+  int named_stride = 0;  // between two places' named ids; 0 if all places have the same
+
+  [[nodiscard]] std::size_t num_named_ids() const {
+    return named_stride == 0 ? options.num_named : shape.named;
+  }
+  // The ids that `params` names, with each place's list filled up to the stride.
+  [[nodiscard]] TokenIds named_ids(const SamplingParams& params) const;
 };
 
 // The longest history, up to `max_model_len`, with which a request stays within `memory_limit`.

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 
 #include "runner/packing.h"
+#include "samedraw/limits.h"
 #include "samedraw/output.h"
 #include "sampling/device/backend.h"
 #include "sampling/jobs/columns.h"
@@ -16,7 +18,8 @@ ScoredTokens pairs(const std::int32_t* ids, const float* values, std::int64_t co
 }
 
 ScoredTokens finite_pairs(const std::int32_t* ids, const float* values, int count) {
-  return pairs(ids, values, std::find(values, values + count, -kInfinity) - values);
+  const auto finite = [](float value) { return std::isfinite(value); };
+  return pairs(ids, values, std::find_if_not(values, values + count, finite) - values);
 }
 
 TokenLogprobs read_row(const Table& table, const Place& place, const ReportOptions& report,
@@ -32,6 +35,7 @@ TokenLogprobs read_row(const Table& table, const Place& place, const ReportOptio
                                  : finite_pairs(top.ids, top.values, report.top_n);
   token.named =
       pairs(table.named_ids + place.named, table.named_values + place.named, report.num_named);
+  std::erase_if(token.named, [](const auto& pair) { return pair.first == kAbsentToken; });
   if (report.entropy) token.entropy = table.entropy[place.row];
   if (report.max_kept > 0) {
     const std::int32_t* kept = table.kept_ids + place.kept;
@@ -82,7 +86,7 @@ std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Mark& ready) con
   const Table table = shape.at(host.get());
   std::vector<std::optional<TokenLogprobs>> tokens(shape.rows);
   for (std::int64_t row = 0; row < shape.rows; ++row) {
-    if (table.ranks[row] != 0)
+    if (table.ranks[row] != 0 || std::isnan(table.values[row * table.columns]))
       tokens[row] = read_row(table, Place{}.after(row, ask, vocab_size), ask, vocab_size);
   }
   return tokens;

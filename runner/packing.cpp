@@ -122,7 +122,13 @@ void check_results(const Reader& reader, const Output& output) {
     }
     if (!entry.request || !entry.request->prompt_scores) continue;
     const Scores& scores = *entry.request->prompt_scores;
-    check_ids(reader, scores.table(), scores.shape.end(), manifest.vocab_size);
+    Place end = scores.shape.end();
+    const Table table = scores.table();
+    // A prompt's named ids may hold padding.
+    for (const std::int32_t& id : std::span(table.named_ids, std::exchange(end.named, 0))) {
+      if (id != kPaddingToken && id != kAbsentToken) check_ids(reader, &id, 1, manifest.vocab_size);
+    }
+    check_ids(reader, table, end, manifest.vocab_size);
   }
 }
 

@@ -41,6 +41,8 @@ std::string allowed(const Range& range, const T& /*type*/) {
   if constexpr (std::is_same_v<T, TokenIds>) return "a list of token ids";
   if constexpr (std::is_same_v<T, std::optional<TokenIds>>) return "a non-empty list of token ids";
   if constexpr (std::is_same_v<T, TokenLists>) return "a list of non-empty lists of token ids";
+  if constexpr (std::is_same_v<T, PromptTokenIds>)
+    return "a list of token ids, or such a list for each scored place";
   if constexpr (std::is_same_v<T, LogitBias>)
     return "a map from token ids to finite fp32 numbers or -inf";
   if constexpr (std::is_same_v<T, LogprobsMode>) return "one of " + join(kLogprobsModeNames);
@@ -92,6 +94,19 @@ class Checker {
       if (ids.empty()) reject("an empty list among them");
       check(ids);
       check_size(total += ids.size());
+    }
+  }
+
+  void check(const PromptTokenIds& named) const {
+    if (!named.everywhere.empty() && !named.by_place.empty()) reject("both");
+    check(named.everywhere);
+    check_size(named.by_place.size());
+    std::size_t total = 0;
+    for (const TokenIds& ids : named.by_place) {
+      check_size(total += ids.size());
+      for (const std::int32_t id : ids) {
+        if (id != kPaddingToken) check_id(id);
+      }
     }
   }
 

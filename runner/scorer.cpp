@@ -4,7 +4,6 @@
 
 #include "runner/backend_for.h"
 #include "runner/checks.h"
-#include "runner/slot_builder.h"
 #include "sampling/rules/scoring.h"
 #include "sampling/support/refuse.h"
 
@@ -26,14 +25,43 @@ void check_temperatures(std::span<const double> temperatures) {
   }
 }
 
-void check_kept_sets(std::span<const std::int32_t> ids, std::span<const std::int64_t> offsets,
-                     int vocab_size) {
-  if (offsets.front() < 0 || offsets.back() > std::ssize(ids) ||
-      !std::is_sorted(offsets.begin(), offsets.end())) {
-    refuse("the offsets of kept_token_ids must rise, within its ", ids.size(), " ids");
+std::span<const std::int64_t> kept_starts(const ScoreOptions& options) {
+  const bool has_last_end = options.kept_ends.empty() && !options.kept_offsets.empty();
+  return options.kept_offsets.first(options.kept_offsets.size() - (has_last_end ? 1 : 0));
+}
+
+std::span<const std::int64_t> kept_ends(const ScoreOptions& options) {
+  const bool apart = !options.kept_ends.empty() || options.kept_offsets.empty();
+  return apart ? options.kept_ends : options.kept_offsets.subspan(1);
+}
+
+// Checks the ids that each row has of its own, unless the row is known to be ignored.
+void check_own_ids(std::span<const std::int32_t> token_ids, const ScoreOptions& options,
+                   int vocab_size) {
+  const OnDevice& there = options.on_device;
+  const KeptIds kept{options.kept_token_ids.data(), kept_starts(options).data(),
+                     kept_ends(options).data(), std::ssize(options.kept_token_ids)};
+  const bool has_sets = !options.kept_offsets.empty() && !there.kept_sets;
+  const std::span named = there.own_named_ids ? IdSpan{} : options.own_named_ids;
+  for (int row = 0; row < std::ssize(token_ids); ++row) {
+    if (has_sets && !kept.is_inside(row))
+      refuse("the offsets of kept_token_ids must rise, within its ", kept.size, " ids");
+    if (!there.token_ids && token_ids[row] == kIgnoredToken) continue;
+    if (has_sets) check_ids("kept_token_ids", kept.of(row), vocab_size, kPaddingToken);
+    const std::size_t each = named.size() / token_ids.size();
+    check_ids("named_token_ids", named.subspan(row * each, each), vocab_size, kPaddingToken);
   }
-  check_ids("kept_token_ids", ids.subspan(offsets.front(), offsets.back() - offsets.front()),
-            vocab_size, -1);
+}
+
+// How many tokens each row names.
+int num_named(const ScoreOptions& options, std::int64_t rows) {
+  const std::int64_t own = std::ssize(options.own_named_ids);
+  if (own == 0) return static_cast<int>(options.named_token_ids.size());
+  if (!options.named_token_ids.empty()) refuse("give named_token_ids or own_named_ids, not both");
+  if (rows == 0 || own % rows != 0)
+    refuse("own_named_ids has ", own, " ids, which is no multiple of the ", rows, " tokens");
+  check_range<LimitError>("the number of named_token_ids in a row", own / rows, 0, kMaxListSize);
+  return static_cast<int>(own / rows);
 }
 
 // Checks a call, and returns its results without their memory.
@@ -47,26 +75,40 @@ Scores checked_scores(const RunnerConfig& config, std::span<const Logits> blocks
     rows += block.rows;
   }
   const OnDevice& there = options.on_device;
+  check_range("the number of token_ids", std::ssize(token_ids), 0, INT32_MAX);
   check_count("token_ids", token_ids.size(), rows, false, false);
   if (!there.token_ids) check_ids("token_ids", token_ids, vocab_size, kIgnoredToken);
   check_range("top_n", options.top_n, 0, INT32_MAX);
-  check_token_ids("named_token_ids", options.named_token_ids, vocab_size);
-  if (!options.kept_offsets.empty()) {
-    check_count("kept_token_ids", options.kept_offsets.size() - 1, rows, false, false);
-    if (!there.kept_sets) check_kept_sets(options.kept_token_ids, options.kept_offsets, vocab_size);
+  check_ids("named_token_ids", options.named_token_ids, vocab_size, kPaddingToken);
+  if (!options.kept_offsets.empty() || !options.kept_ends.empty()) {
+    check_count("kept_token_ids", kept_starts(options).size(), rows, false, false);
+    check_count("kept_ends", kept_ends(options).size(), rows, false, false);
   }
   check_count("temperature", options.temperatures.size(), rows, true, !there.temperatures);
   if (!there.temperatures) check_temperatures(options.temperatures);
 
-  ReportOptions ask = report_options_for(options.top_n, options.named_token_ids, vocab_size);
-  ask.mode = options.raw_logits ? LogprobsMode::raw_logits : LogprobsMode::processed_logprobs;
-  ask.entropy = true;
+  const ReportOptions ask{
+      .logprobs = true,
+      .mode = options.raw_logits ? LogprobsMode::raw_logits : LogprobsMode::processed_logprobs,
+      .entropy = true,
+      .top_n = std::min(options.top_n, vocab_size),
+      .num_named = num_named(options, rows)};
+  check_own_ids(token_ids, options, vocab_size);
   return {backend_for(config), {}, vocab_size, ask, TableShape::uniform(rows, ask, vocab_size)};
 }
 
 template <class T>
 void advance(T*& array, std::int64_t count) {
   if (array != nullptr) array += count;
+}
+
+// Moves what both kinds of job have for each row on by so many rows.
+template <class Job>
+void advance_rows(Job& job, std::int64_t rows) {
+  advance(job.kept.starts, rows);
+  advance(job.kept.ends, rows);
+  advance(job.saved.rows, rows);
+  advance(job.saved.sets, rows);
 }
 
 }  // namespace
@@ -79,7 +121,7 @@ const T* Scorer::on_device(std::span<const T> values, bool there) {
 
 Scorer::Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int columns,
                std::span<const std::int32_t> token_ids, const ScoreOptions& options,
-               RowStats* stats)
+               SavedRows saved)
     : blocks_(blocks),
       scores_(checked_scores(config, blocks, columns, token_ids, options)),
       trim_(*scores_.backend) {
@@ -98,13 +140,20 @@ Scorer::Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int c
   job_.token_ids = on_device(token_ids, there.token_ids);
   job_.temperatures = on_device(temperatures, there.temperatures);
   job_.report = scores_.ask;
-  job_.named_ids = on_device<std::int32_t>(options.named_token_ids, false);
+  if (options.own_named_ids.empty()) {
+    job_.named.ids = on_device<std::int32_t>(options.named_token_ids, false);
+  } else {
+    job_.named.ids = on_device(options.own_named_ids, there.own_named_ids);
+    job_.named.stride = job_.report.num_named;
+  }
   job_.kept = {on_device(options.kept_token_ids, there.kept_sets),
-               on_device(options.kept_offsets, there.kept_sets),
-               std::ssize(options.kept_token_ids)};
+               on_device(kept_starts(options), there.kept_sets),
+               on_device(kept_ends(options), there.kept_sets), std::ssize(options.kept_token_ids)};
   job_.table = scores_.table();
-  job_.stats = stats;
-  job_.unchecked = there.token_ids || there.temperatures || there.kept_sets;
+  job_.saved = saved;
+  job_.vocabulary_entropy = job_.kept.given() && options.entropy_over == EntropyOver::vocabulary;
+  job_.masks_nans = config.on_nan == OnNan::mask;
+  job_.unchecked = there.token_ids || there.temperatures || there.kept_sets || there.own_named_ids;
 }
 
 void Scorer::reserve(int columns) {
@@ -113,7 +162,7 @@ void Scorer::reserve(int columns) {
     scores_.backend->reserve({.vocab_size = columns,
                               .rows = block.rows,
                               .long_lists = needs_long_lists(job_.report),
-                              .bans = job_.kept.offsets != nullptr});
+                              .bans = job_.kept.given()});
   }
 }
 
@@ -124,8 +173,8 @@ void Scorer::run(ScoreJob job) {
     scores_.backend->run(job);
     advance(job.token_ids, block.rows);
     advance(job.temperatures, block.rows);
-    advance(job.kept.offsets, block.rows);
-    advance(job.stats, block.rows);
+    advance(job.named.ids, block.rows * job.named.stride);
+    advance_rows(job, block.rows);
     advance(job.tops.data, block.rows * job.tops.row_bytes);
     advance(job.sums.data, block.rows * job.sums.row_bytes);
     job.place = job.place.after(block.rows, job.report, job.vocab_size);
@@ -134,8 +183,8 @@ void Scorer::run(ScoreJob job) {
 
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options,
-             RowStats* stats) {
-  Scorer scorer(config, blocks, config.vocab_size, token_ids, options, stats);
+             SavedRows saved) {
+  Scorer scorer(config, blocks, config.vocab_size, token_ids, options, saved);
   scorer.reserve(config.vocab_size);
   scorer.run(scorer.job());
   return scorer.scores();
@@ -143,7 +192,7 @@ Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
 
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
-  return score(config, blocks, token_ids, options, nullptr);
+  return score(config, blocks, token_ids, options, SavedRows{});
 }
 
 void score_gradient(const RunnerConfig& config, std::span<const Logits> blocks, GradientJob job) {
@@ -153,8 +202,7 @@ void score_gradient(const RunnerConfig& config, std::span<const Logits> blocks, 
     job.logits = block;
     backend->run(job);
     job.out = static_cast<char*>(job.out) + block.rows * job.columns * size_of(block.dtype);
-    advance(job.stats, block.rows);
-    advance(job.kept.offsets, block.rows);
+    advance_rows(job, block.rows);
     advance(job.by_logprob, block.rows);
     advance(job.by_entropy, block.rows);
     advance(job.other_ids, block.rows * job.num_others);

@@ -8,9 +8,9 @@ namespace samedraw {
 
 class Scorer {
  public:
-  // `columns` is how many each block must have. `stats` is null, or device memory for every row.
+  // `columns` is how many each block must have.
   Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int columns,
-         std::span<const std::int32_t> token_ids, const ScoreOptions& options, RowStats* stats);
+         std::span<const std::int32_t> token_ids, const ScoreOptions& options, SavedRows saved);
 
   // A job for all rows of a whole vocabulary, without their logits.
   [[nodiscard]] const ScoreJob& job() const { return job_; }
@@ -33,7 +33,7 @@ class Scorer {
 
 // `score`, which also saves what the gradient needs.
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
-             std::span<const std::int32_t> token_ids, const ScoreOptions& options, RowStats* stats);
+             std::span<const std::int32_t> token_ids, const ScoreOptions& options, SavedRows saved);
 
 // Runs `job`, which describes all rows but not their logits, on each block in turn.
 void score_gradient(const RunnerConfig& config, std::span<const Logits> blocks, GradientJob job);

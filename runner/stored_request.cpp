@@ -26,6 +26,7 @@ StoredRequest::StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend
                              std::optional<std::uint32_t> position)
     : backend_(std::move(backend)),
       vocab_size_(config.vocab_size),
+      masks_nans_(config.on_nan == OnNan::mask),
       processors_(params.logits_processors),
       prompt_(checked_prompt_report(config, prompt.size(), params, output)) {
   const auto prompt_length = static_cast<int>(prompt.size());
@@ -44,7 +45,7 @@ StoredRequest::StoredRequest(const RunnerConfig& config, std::shared_ptr<Backend
   info_ = std::make_shared<RequestInfo>(
       RequestInfo{std::string(id), slot_.report, {}, {}, prompt_length});
   if (has_processors()) prompt_for_processors_.assign(prompt.begin(), prompt.end());
-  prompt_named_ids_ = uploaded<std::int32_t>(*backend_, params.prompt_logprob_token_ids);
+  prompt_named_ids_ = uploaded<std::int32_t>(*backend_, prompt_.named_ids(params));
   if (output.empty()) reset_prompt_scores();
 }
 
@@ -110,7 +111,7 @@ bool StoredRequest::reserve(std::int64_t length) {
 std::size_t StoredRequest::memory_bytes() const {
   return arrays_bytes_ +
          4 * (HistoryShape(slot_, slot_.history.capacity, vocab_size_).cells() +
-              prompt_.options.num_named) +
+              prompt_.num_named_ids()) +
          (info_->prompt_scores ? info_->prompt_scores->shape.bytes() : 0);
 }
 
@@ -175,7 +176,10 @@ std::optional<ScoreJob> StoredRequest::prompt_job(const Logits& logits, int star
   job.logits = {logits.row(begin - start - 1), logits.dtype, end - begin, logits.stride};
   job.token_ids = slot_.history.tokens + begin;
   job.report = prompt_.options;
-  job.named_ids = as<std::int32_t>(prompt_named_ids_);
+  job.named = {as<std::int32_t>(prompt_named_ids_), prompt_.named_stride, -kInfinity};
+  job.named.ids = job.named.of(begin - prompt_.first_token);
+  job.masks_nans = masks_nans_;
+  job.whole_vocab_size = vocab_size_;
   job.table = info_->prompt_scores->table();
   job.place = Place{}.after(begin - prompt_.first_token, prompt_.options, vocab_size_);
   return job;

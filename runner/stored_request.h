@@ -55,6 +55,7 @@ class StoredRequest {
 
   std::shared_ptr<Backend> backend_;
   int vocab_size_;
+  bool masks_nans_;
   Slot slot_{};
   SlotState initial_state_{};
   Buffer arrays_;

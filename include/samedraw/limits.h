@@ -22,5 +22,9 @@ inline constexpr std::size_t kDefaultMemoryLimit = std::size_t{1} << 30;
 
 // A token with this id is not scored: its logprob, rank and entropy are 0.
 inline constexpr std::int32_t kIgnoredToken = -100;
+// Fills a list of named or kept tokens up to the length of the other rows' lists.
+inline constexpr std::int32_t kPaddingToken = -1;
+// The same in the table of a prompt's scores, where `Lists` leaves it out.
+inline constexpr std::int32_t kAbsentToken = -2;
 
 }  // namespace samedraw

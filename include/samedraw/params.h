@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <limits>
 #include <map>
 #include <optional>
@@ -37,6 +38,22 @@ struct LengthPenalty {
   Int start = 0;
   double factor = 1;
   bool operator==(const LengthPenalty&) const = default;
+};
+
+// The tokens to report at the scored places of a prompt. Only one of the two members may have any.
+struct PromptTokenIds {
+  // NOLINTBEGIN(*-explicit-*): a list of either kind can be assigned to the parameter
+  PromptTokenIds() = default;
+  PromptTokenIds(std::initializer_list<std::int32_t> ids) : everywhere(ids) {}
+  PromptTokenIds(TokenIds ids) : everywhere(std::move(ids)) {}
+  PromptTokenIds(TokenLists lists) : by_place(std::move(lists)) {}
+  // NOLINTEND(*-explicit-*)
+
+  TokenIds everywhere;
+  TokenLists by_place;  // A list for each scored place in turn. An id of -1 reports -inf.
+
+  [[nodiscard]] bool empty() const { return everywhere.empty() && by_place.empty(); }
+  bool operator==(const PromptTokenIds&) const = default;
 };
 
 // Edits `row` in place. If it throws a std::exception, its request alone fails.
@@ -142,8 +159,8 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
     "Like logprobs, for the prompt's tokens.") \
   X(Int, prompt_logprob_start, 0, at_least(0), \
     "The first prompt token that is scored.") \
-  X(TokenIds, prompt_logprob_token_ids, {}, any_value(), \
-    "Reports the logprobs of these tokens at each scored place in the prompt.") \
+  X(PromptTokenIds, prompt_logprob_token_ids, {}, any_value(), \
+    "Reports the logprobs of these tokens at each scored place in the prompt, or of each place's own.") \
   X(std::optional<Int>, thinking_token_budget, {}, at_least(0), \
     "Forces the end marker once this many tokens follow an open start marker.") \
   X(TokenIds, trace_decode_token_ids, {}, any_value(), \

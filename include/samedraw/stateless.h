@@ -30,25 +30,35 @@ struct OnDevice {
   bool token_ids = false;
   bool temperatures = false;  // then there is one per token
   bool kept_sets = false;
+  bool own_named_ids = false;
 };
+
+// Which tokens the entropy covers in a row that has a kept set.
+enum class EntropyOver : std::uint8_t { kept, vocabulary };
 
 struct ScoreOptions {
   // None, one, or one per token. As when sampling, one below 1e-5 stands for 1.
   std::span<const double> temperatures = {};
   int top_n = 0;
+  // Tokens to report in every row. Padding, which is -1, and the rows of ignored tokens give 0.
   TokenIds named_token_ids = {};
   // With offsets, token i is scored within kept_token_ids[kept_offsets[i] .. kept_offsets[i + 1]),
-  // where -1 is padding.
+  // where -1 is padding. A token whose range holds no id is scored over the whole vocabulary.
   std::span<const std::int32_t> kept_token_ids = {};
   std::span<const std::int64_t> kept_offsets = {};
   // Reports logits in place of logprobs.
   bool raw_logits = false;
   OnDevice on_device = {};
+  // In place of `named_token_ids`: the same number of ids for each token in turn.
+  std::span<const std::int32_t> own_named_ids = {};
+  EntropyOver entropy_over = EntropyOver::kept;
+  // For sets that lie apart: where each ends. `kept_offsets` then has only where each starts.
+  std::span<const std::int64_t> kept_ends = {};
 };
 
 // The logprob, rank and entropy of a given token in each row, with the bits that sampling reports.
-// The rows may come in several blocks. Of `config`, the vocabulary, device, stream, threads and
-// allocator are used.
+// The rows may come in several blocks. Of `config`, the vocabulary, device, stream, threads,
+// allocator and `on_nan` are used. Under `OnNan::fail`, a row that has a NaN scores NaN.
 Scores score(const RunnerConfig& config, std::span<const Logits> blocks,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options = {});
 

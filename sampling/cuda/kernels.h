@@ -257,10 +257,9 @@ template <bool kMarked>
 SAMEDRAW_DEVICE void run_row(const ScoreJob& job, const Launch& launch, int row, int part) {
   BlockTeam::assign(job, *launch.workspace, nullptr,
                     {launch.vocab_size, launch.rows.first, row, row, part, launch.parts});
-  sample_fast_if<ScoreJob, kMarked>(job.pass == ScorePass::whole_rows &&
-                                        job.kept.offsets == nullptr &&
-                                        !needs_long_lists(job.report),
-                                    launch.vocab_size);
+  sample_fast_if<ScoreJob, kMarked>(
+      job.pass == ScorePass::whole_rows && !job.kept.given() && !needs_long_lists(job.report),
+      launch.vocab_size);
 }
 
 // The grid is rows by parts. With more rows than it has columns, a block takes several in turn.

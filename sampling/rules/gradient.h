@@ -4,6 +4,9 @@
 // and the entropy H has -p_i (ln p_i + H) / T. In bits below the top, ln p_i + H is the mean depth
 // less token i's own. So apart from the few scored tokens, a logit's gradient is its mass times a
 // linear function of its gap, and any range of columns can be written alone.
+//
+// A kept set's softmax reaches only its own tokens. If the entropy beside it is the vocabulary's,
+// the gradient is the sum of two softmaxes' parts.
 #pragma once
 
 #include "sampling/jobs/score_jobs.h"
@@ -23,7 +26,7 @@ struct SoftmaxGradient {
   float per_mass_and_gap;
 
   // `by_logprobs` is the sum of the loss's gradients with respect to all of the row's logprobs.
-  SAMEDRAW_INLINE static SoftmaxGradient of(const RowStats& stats, float by_logprobs,
+  SAMEDRAW_INLINE static SoftmaxGradient of(const SavedSoftmax& stats, float by_logprobs,
                                             float by_entropy) {
     const float by_depth = by_entropy * static_cast<float>(kLn2);
     return {stats.scale, -(by_logprobs + by_depth * stats.mean_depth) * stats.per_mass,
@@ -45,30 +48,44 @@ struct SoftmaxGradient {
 template <class Team>
 SAMEDRAW_TEAM void write_gradient(Team& team, const GradientJob& job, DType dtype, int index,
                                   Columns columns) {
-  const RowStats stats = job.stats[index];
+  const RowStats stats = job.saved.rows[index];
+  const SetStats set = job.saved.sets == nullptr ? SetStats{} : job.saved.sets[index];
   const Row row{job.logits.row(index), dtype, job.size};
   const OutRow out{static_cast<char*>(job.out) + std::int64_t{index} * job.columns * size_of(dtype),
                    dtype};
-  if (stats.per_mass == 0) return team.clear(columns, out);
+  const int end = greater(lesser(columns.end, job.size), columns.begin);
+  const bool has_set = set.has_set != 0;
+  const bool invalid = __builtin_isnan(stats.softmax.per_mass) != 0;
+  const bool has_softmax = stats.softmax.per_mass != 0 && !invalid;
+  const bool has_second = set.vocabulary.per_mass != 0 && job.by_entropy != nullptr;
 
   const auto of_row = [=](const float* values) { return values == nullptr ? 0 : values[index]; };
   const float by_token = stats.token < 0 ? 0 : of_row(job.by_logprob);
+  const float by_entropy = of_row(job.by_entropy);
   const SoftmaxGradient softmax = SoftmaxGradient::of(
-      stats, job.raw_logits ? 0 : by_token + of_row(job.by_others_total), of_row(job.by_entropy));
-  const int end = greater(lesser(columns.end, job.size), columns.begin);
-  // An invalid row is NaN throughout, whatever is left of its kept set.
-  const bool dense = job.kept.offsets == nullptr || __builtin_isnan(stats.per_mass) != 0;
-  if (dense) team.map(row, {columns.begin, end}, softmax, out);
+      stats.softmax, job.raw_logits ? 0 : by_token + of_row(job.by_others_total),
+      has_set && job.vocabulary_entropy ? 0 : by_entropy);
+  const SoftmaxGradient over_all =
+      has_set ? SoftmaxGradient::of(set.vocabulary, 0, by_entropy) : softmax;
+  const bool dense = has_set ? has_second : has_softmax;
+  if (dense) team.map(row, {columns.begin, end}, over_all, out);
   team.clear({dense ? end : columns.begin, columns.end}, out);
+  if (invalid) {
+    team.for_each(end - columns.begin,
+                  [&](int i) { out.set(columns.begin + i, __builtin_nanf("")); });
+  }
+  if (!has_softmax) return;
 
-  // Both parts are added before the one rounding, since they nearly cancel for a likely token.
+  // All parts are added before the one rounding, since they nearly cancel for a likely token.
   const auto write = [&](int token, float by_value) {
     if (token < job.first_id + columns.begin || token - job.first_id >= end) return;
     const int id = token - job.first_id;
+    const float x = row.stored(id);
     const float own = by_value + (token == stats.token ? by_token : 0);
-    out.set(id, softmax(row.stored(id)) + own / stats.scale.temperature);
+    const float first = softmax(x) + own / stats.softmax.scale.temperature;
+    out.set(id, has_second ? first + over_all(x) : first);
   };
-  if (!dense) {
+  if (has_set) {
     const IdSpan kept = job.kept.of(index);
     team.for_each(size_of(kept), [&](int i) { write(kept[i], 0); });
   }

@@ -110,7 +110,8 @@ SAMEDRAW_TEAM_OUTLINE void report_others(Tokens<Team> stage, ReportedValue value
   if (report.num_named > 0) {
     stage.team().for_each(report.num_named, [&](int i) {
       table.named_ids[place.named + i] = named_ids[i];
-      table.named_values[place.named + i] = value(stage.logit(named_ids[i]));
+      table.named_values[place.named + i] =
+          named_ids[i] < 0 ? -kInfinity : value(stage.logit(named_ids[i]));
     });
   }
   if (const TopCells top(table, place, report); top.count > 0)

@@ -60,6 +60,8 @@ def calls(monkeypatch):
     def record_score(logits, token_ids, **options):
         scores = score(logits, token_ids, **options)
         scored.append(call := {"token_ids": token_ids, "logprobs": scores.logprobs.detach()})
+        whole = score(logits.detach(), token_ids, temperature=options["temperature"])
+        assert torch.equal(scores.entropy, whole.entropy)
         if scores.logprobs.requires_grad:
             scores.logprobs.register_hook(lambda gradient: call.update(gradient=gradient))
         return scores
@@ -102,8 +104,8 @@ def test_old_logprobs_are_the_rollouts_when_a_batch_is_split_and_used_twice(trai
         assert_scored_as_drawn(rollout, call)
 
 
-def test_top_p_alone_may_keep_more_than_the_default_limit_of_a_set(train, calls):
+def test_top_p_alone_may_keep_thousands_of_tokens(train, calls):
     train(num_extra_tokens=5000, max_steps=1, top_k=0, top_p=0.95, max_completion_length=2)
     (rollout,), (call,) = calls
-    assert rollout.kept_token_ids.shape[2] > samedraw.SamplingParams().max_kept_tokens
+    assert rollout.kept_token_ids.shape[2] > 4096
     assert_scored_as_drawn(rollout, call)

@@ -20,8 +20,8 @@ PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
 def check_copies_are_refused(_rank):
     runner, sharded, group = Runner(8), dp.ShardedRunner(8), dp.Group()
     batch, cpu = runner.prepare([None]), torch.device("cpu")
-    given = (torch.zeros(1, dtype=torch.int32), None, None, None, [False] * 3)
-    scores, _ = _C.score(runner_options(8), [ROW], *given, 0, [], False, None, None, 8)
+    given = (torch.zeros(1, dtype=torch.int32), *[None] * 5, [False] * 4)
+    scores, _ = _C.score(runner_options(8), [ROW], *given, 0, False, False, None, None, None, 8)
     natives = [runner._native, sharded._native, batch.native, group.native(cpu), group.together()]
     natives += [SamplingParams()._native, runner.run(batch, ROW)._native, scores]
     natives += [Watermark(key=1)._native]

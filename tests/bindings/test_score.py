@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from reference.compare import assert_close
 from reference.edits import read
 from reference.row import Stage
 from reference.scenarios import SHAPES
-from samedraw import SamplingParams, sample, score
+from samedraw import KeptSets, SamplingParams, sample, score
 
 NAMED = [4, 0, 2]
 
@@ -34,7 +35,8 @@ def assert_same_bits(a, b):
 def test_scores_match_float64(vocab_size, dtype, temperature):
     logits = rows_of_every_shape(vocab_size, dtype)
     tokens = torch.arange(len(logits)) * 37 % vocab_size
-    got = score(logits, tokens, temperature=temperature, top_n=3, named_token_ids=NAMED)
+    asked = {"top_n": 3, "named_token_ids": NAMED, "on_nan": "mask"}
+    got = score(logits, tokens, temperature=temperature, **asked)
     for i, token in enumerate(tokens):
         stage = Stage(read(logits[i].float().numpy()), float(np.float32(temperature or 1)))
         top = stage.top(3)
@@ -68,10 +70,12 @@ def test_rescoring_a_rollout_gives_the_samplers_bits(params, keywords, vocab_siz
     logits = rows_of_every_shape(vocab_size)
     asked = {"logprobs": 3, "logprob_token_ids": NAMED, "return_entropy": True}
     kept = {"return_sampling_mask": True, "max_kept_tokens": vocab_size}
-    out = sample(logits, SamplingParams(seed=1, **params, **asked, **kept), [[0]] * len(logits))
+    request = SamplingParams(seed=1, **params, **asked, **kept)
+    out = sample(logits, request, [[0]] * len(logits), on_nan="mask")
     if params.get("logprobs_mode") == "processed_logprobs":
         keywords = keywords | {"kept_token_ids": out.kept_tensors}
-    got = score(logits, out.sampled_token_ids[:, 0], top_n=3, named_token_ids=NAMED, **keywords)
+    keywords = keywords | {"top_n": 3, "named_token_ids": NAMED, "on_nan": "mask"}
+    got = score(logits, out.sampled_token_ids[:, 0], **keywords)
     ids, values, ranks = out.logprobs_tensors
     assert_same_bits(got.logprobs, values[:, 0].contiguous())
     assert_same_bits(got.top_logprobs, values[:, 1:].contiguous())
@@ -79,6 +83,90 @@ def test_rescoring_a_rollout_gives_the_samplers_bits(params, keywords, vocab_siz
     assert_same_bits(got.entropy, out.entropy)
     assert got.top_token_ids.tolist() == ids[:, 1:].tolist()
     assert got.ranks.tolist() == ranks.tolist()
+
+
+ROW = torch.tensor([[2.0, 1, 0, -1]])
+
+
+def assert_rounds_to(values, want):
+    torch.testing.assert_close(values, torch.tensor(want), rtol=0, atol=5e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        torch.tensor([[3, 0, -1], [2, -1, -1], [-100, 9, 1]]),
+        np.array([[3, 0, -1], [2, -1, -1], [0, 0, 0]], np.int16),
+        [[3, 0, -1], [2], None],
+    ],
+)
+def test_each_token_may_name_its_own_ids_and_padding_and_ignored_rows_give_0(named):
+    got = score(ROW.expand(3, -1), [1, 1, -100], named_token_ids=named).named_logprobs
+    assert_rounds_to(got, [[-3.4402, -0.4402, 0], [-2.4402, 0, 0], [0, 0, 0]])
+
+
+def test_one_list_of_named_ids_serves_every_row_in_the_same_way():
+    got = score(ROW.expand(2, -1), [1, -100], named_token_ids=iter([3, 0, -1])).named_logprobs
+    assert_rounds_to(got, [[-3.4402, -0.4402, 0], [0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        [[0, 1], None],
+        [[0, 1], []],
+        torch.tensor([[0, 1], [-1, -1]]),
+        KeptSets.from_lengths([0, 1], [2, 0]),
+    ],
+)
+def test_a_token_with_no_kept_set_is_scored_over_the_whole_vocabulary(kept):
+    logits = ROW.expand(2, -1)
+    got = score(logits, [1, 1], kept_token_ids=kept)
+    assert_rounds_to(got.logprobs, [-1.3133, -1.4402])
+    assert_rounds_to(got.entropy, [0.5822, 0.9475])
+    whole = score(logits, [1, 1], kept_token_ids=kept, entropy_over="vocabulary")
+    assert_same_bits(whole.logprobs, got.logprobs)
+    assert_same_bits(whole.entropy, score(logits, [1, 1]).entropy)
+
+
+@pytest.mark.parametrize("vocab_size", [5, 20_011])
+def test_the_vocabularys_entropy_has_the_bits_that_it_has_with_no_sets(vocab_size):
+    logits = rows_of_every_shape(vocab_size)
+    tokens, options = [3] * len(logits), {"temperature": 0.7, "on_nan": "mask"}
+    got = score(
+        logits, tokens, kept_token_ids=[[0, 3]] * len(logits), entropy_over="vocabulary", **options
+    )
+    assert_same_bits(got.entropy, score(logits, tokens, **options).entropy)
+
+
+def test_a_step_of_filtered_and_unfiltered_requests_is_scored_from_its_own_kept_sets():
+    whole = SamplingParams(logprobs=0, logprobs_mode="processed_logprobs")
+    logits = ROW.expand(3, -1)
+    out = sample(logits, [whole, whole.replace(top_k=2, return_sampling_mask=True), whole])
+    got = score(logits, out.sampled_token_ids[:, 0], kept_token_ids=out.kept_tensors)
+    assert_same_bits(got.logprobs, out.logprobs_tensors.logprobs[:, 0].contiguous())
+
+
+def test_the_room_after_the_last_kept_set_is_never_read():
+    room = torch.ones(1, dtype=torch.int64).expand(2**40)  # No copy or scan of this could end.
+    logits = ROW.clone().requires_grad_()
+    got = score(logits, [1], kept_token_ids=KeptSets(room, torch.tensor([0, 1])))
+    got.entropy.backward()
+    assert got.logprobs.item() == 0
+
+
+@pytest.mark.parametrize("kept", [None, [[1, 2], None, [1, 2]]])
+def test_a_row_with_nan_scores_nan_unless_nans_are_masked(kept):
+    nan = torch.nan
+    logits = torch.tensor([[nan, 1, 0, 0], [-torch.inf, 1, 0, nan], [nan, 1, 0, 0]])
+    options = {"top_n": 1, "named_token_ids": [2, -1], "kept_token_ids": kept, "vocab_size": 3}
+    got = score(logits, [1, 1, -100], **options)
+    assert_rounds_to(got.logprobs, [nan, -0.3133, 0])
+    assert_rounds_to(got.entropy, [nan, 0.5822, 0])
+    assert_rounds_to(got.top_logprobs[:2, 0], [nan, -0.3133])
+    assert_rounds_to(got.named_logprobs, [[nan, 0], [-1.3133, 0], [0, 0]])
+    masked = score(logits, [1, 1, -100], on_nan="mask", **options)
+    assert_rounds_to(masked.logprobs, [-0.3133, -0.3133, 0])
 
 
 def test_kept_sets_may_be_lists_in_any_order():
@@ -96,13 +184,18 @@ def test_a_kept_set_that_overflowed_is_refused():
 
 def test_a_cut_set_is_refused_as_a_list_too_even_after_pickling():
     logits = torch.zeros(1, 8192)
-    lists = sample(logits, SamplingParams(top_p=0.95, return_sampling_mask=True)).tolists()
+    params = SamplingParams(top_p=0.95, return_sampling_mask=True, max_kept_tokens=4096)
+    lists = sample(logits, params).tolists()
     (entry,) = pickle.loads(pickle.dumps(lists)).logprobs[0]
     assert entry.kept_token_ids == list(range(4096))
     with pytest.raises(ValueError, match="token 0 was cut at max_kept_tokens"):
         score(logits, [entry.token_id], kept_token_ids=[entry.kept_token_ids])
-    with pytest.warns(RuntimeWarning, match="a set of 4096 ids, the default max_kept_tokens"):
-        score(logits, [entry.token_id], kept_token_ids=[list(entry.kept_token_ids)])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_set_of_4096_ids_is_a_set_like_any_other():
+    got = score(torch.zeros(1, 8192), [0], kept_token_ids=[list(range(4096))])
+    assert_close(got.logprobs, [-np.log(4096)])
 
 
 PADDED = [[[1, 2, -1], [3, -1, -1]], [[-1, -1, -1], [0, 1, 2]]]
@@ -116,6 +209,10 @@ PADDED = [[[1, 2, -1], [3, -1, -1]], [[-1, -1, -1], [0, 1, 2]]]
         [[torch.tensor([1, 2]), (3,)], [[], np.arange(3)]],
         torch.tensor(PADDED),
         np.array(PADDED).reshape(4, 3),
+        KeptSets(np.array([1, 2, 3, 0, 1, 2], np.int32), np.array([0, 2, 3, 3, 6])),
+        KeptSets.from_lengths([1, 2, 3, 0, 1, 2], [[2, 1], [0, 3]]),
+        KeptSets.from_lengths(torch.tensor([1, 2, 3, 0, 1, 2]), torch.tensor([2, 1, 0, 3]).int()),
+        SimpleNamespace(token_ids=[9, 1, 2, 3, 0, 1, 2, 2**40], offsets=[1, 3, 4, 4, 7]),
     ],
 )
 def test_kept_sets_may_be_flat_nested_or_padded(kept):
@@ -159,15 +256,13 @@ def test_a_shifted_view_gives_each_token_its_own_temperature_and_kept_set():
 
 
 def test_leading_dimensions_are_kept_and_shifted_views_work():
-    logits = torch.arange(2 * 5 * 40).reshape(2, 5, 40).float().sin().requires_grad_()
+    logits = torch.arange(2 * 5 * 40).reshape(2, 5, 40).float().sin()
     tokens = torch.arange(10).reshape(2, 5)
     got = score(logits[:, :-1], tokens[:, 1:], top_n=2, vocab_size=37)
-    expected = logits.detach()[:, :-1, :37].double().log_softmax(-1)
+    expected = logits[:, :-1, :37].double().log_softmax(-1)
     assert_close(got.logprobs, expected.gather(-1, tokens[:, 1:, None])[..., 0])
     assert_close(got.top_logprobs, expected.topk(2).values)
     assert got.ranks.shape == got.entropy.shape == (2, 4)
-    assert not got.logprobs.requires_grad
-    assert "gradient" in score.__doc__
     assert score(logits[0, 0], tokens[0, 1], vocab_size=37).logprobs == got.logprobs[0, 0]
 
 
@@ -178,7 +273,7 @@ def test_ignored_tokens_score_0_whatever_their_row():
 
 
 def test_an_empty_row_scores_minus_infinity_and_never_nan():
-    got = score(torch.full((1, 3), torch.nan), torch.tensor([1]))
+    got = score(torch.full((1, 3), -torch.inf), torch.tensor([1]))
     assert (got.logprobs.item(), got.ranks.item(), got.entropy.item()) == (-np.inf, 3, 0)
 
 
@@ -188,7 +283,7 @@ def test_a_greedy_temperature_scores_as_1_does():
 
 
 def test_each_token_may_have_its_own_temperature():
-    logits, tokens = rows_of_every_shape(100)[:3], torch.tensor([3, 3, 3])
+    logits, tokens = rows_of_every_shape(100)[:3].nan_to_num(), torch.tensor([3, 3, 3])
     got = score(logits, tokens, temperature=torch.tensor([0.5, 1, 2])).logprobs
     for i, temperature in enumerate([0.5, 1, 2]):
         assert got[i] == score(logits, tokens, temperature=temperature).logprobs[i]
@@ -209,6 +304,15 @@ def test_each_token_may_have_its_own_temperature():
         {"temperature": torch.ones(3)},
         {"top_n": -2},
         {"named_token_ids": [6]},
+        {"named_token_ids": [[0], [6]]},
+        {"named_token_ids": [[0], [-2]]},
+        {"named_token_ids": [[0]]},
+        {"named_token_ids": torch.zeros(2, 1)},
+        {"named_token_ids": "12"},
+        {"entropy_over": "all"},
+        {"on_nan": "ignore"},
+        {"kept_token_ids": KeptSets.from_lengths([0, 1], [1, 2])},
+        {"kept_token_ids": KeptSets.from_lengths([0, 1], [3, -1])},
         {"kept_token_ids": [[0]]},
         {"kept_token_ids": [[0], [6]]},
         {"vocab_size": 7},

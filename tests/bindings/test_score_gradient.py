@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from reference.gradients import assert_near, float64_scores, loss_of, problem
-from samedraw import _C, KeptSets, SamplingParams, sample, score
+from samedraw import _C, KeptSets, SamplingParams, sample, score, score_hidden
 from samedraw.scoring import native
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -17,12 +19,16 @@ OPTIONS = {
     "top and named": ("temperature", "top_n", "named_token_ids"),
     "all within kept sets": ("temperature", "top_n", "named_token_ids", "kept_token_ids"),
     "raw logits": ("temperature", "top_n", "named_token_ids", "raw_logits"),
+    "own ids": ("temperature", "own ids"),
+    "some sets": ("top_n", "own ids", "some sets"),
+    "the vocabulary's entropy": ("temperature", "top_n", "own ids", "some sets", "entropy_over"),
+    "and raw logits": ("temperature", "own ids", "kept_token_ids", "entropy_over", "raw_logits"),
 }
 
 
 def gradient(logits, *arguments, scorer=score, **options):
     logits = logits.detach().requires_grad_()
-    loss_of(scorer(logits, *arguments, differentiable=True, **options)).backward()
+    loss_of(scorer(logits, *arguments, **options)).backward()
     return logits.grad
 
 
@@ -41,7 +47,11 @@ def test_the_gradient_is_float64s_and_the_results_are_those_of_plain_score(
     plain = score(logits, tokens, **options)
     assert same_bits(score(logits.requires_grad_(), tokens, differentiable=True, **options), plain)
     exact = logits.detach().double().requires_grad_()
-    loss_of(float64_scores(exact, tokens, plain.top_token_ids, **options)).backward()
+    want = float64_scores(exact, tokens, plain.top_token_ids, **options)
+    for name in "logprobs", "entropy", "top_logprobs", "named_logprobs":
+        got, value = getattr(plain, name), getattr(want, name)
+        torch.testing.assert_close(got, value, rtol=1e-6, atol=1e-5, check_dtype=False)
+    loss_of(want).backward()
     assert_near(gradient(logits, tokens, **options), exact.grad)
 
 
@@ -81,9 +91,37 @@ def test_rows_and_tokens_that_have_no_gradient_get_0_whatever_comes_back():
     inf, nan = torch.inf, torch.nan
     rows = [[1, 2, 3], [nan, nan, -inf], [inf, 0, inf], [0, -inf, 0], [0, nan, 0]]
     logits = torch.tensor(rows).requires_grad_()
-    scores = score(logits, [-100, 0, 0, 1, 0], differentiable=True)
+    scores = score(logits, [-100, 0, 0, 1, 0], on_nan="mask")
     scores.logprobs.backward(torch.tensor([nan, nan, nan, nan, 1]))
     assert logits.grad.tolist() == [[0, 0, 0]] * 4 + [[0.5, 0, -0.5]]
+
+
+@pytest.mark.parametrize("kept", [None, [[1, 2]] * 4])
+def test_a_row_with_nan_has_nan_throughout_its_gradient_unless_it_is_ignored(kept):
+    nan = torch.nan
+    rows = [[nan, 1, 0, 0], [nan] * 4, [nan] * 4, [-torch.inf, 0, 0, nan]]
+    logits = torch.tensor(rows).requires_grad_()
+    score(logits, [1, 1, -100, 1], kept_token_ids=kept, vocab_size=3).logprobs.sum().backward()
+    want = torch.tensor([[nan, nan, nan, 0]] * 2 + [[0, 0, 0, 0], [0, 0.5, -0.5, 0]])
+    torch.testing.assert_close(logits.grad, want, equal_nan=True)
+
+
+def test_the_vocabularys_entropy_has_a_gradient_even_if_the_kept_set_has_none():
+    logits = torch.tensor([[-torch.inf, 1, 0], [0, 1, torch.inf]]).requires_grad_()
+    scores = score(logits, [0, 0], kept_token_ids=[[0], [0, 1]], entropy_over="vocabulary")
+    (got,) = torch.autograd.grad(scores.entropy.sum(), logits)
+    assert torch.equal(got, torch.autograd.grad(score(logits, [0, 0]).entropy.sum(), logits)[0])
+    assert got.any(1).tolist() == [True, False]
+
+
+def test_by_default_there_is_a_gradient_exactly_when_torch_would_have_one():
+    logits = torch.zeros(1, 2, requires_grad=True)
+    (score(logits, [0]).logprobs.sum() + 0 * logits.sum()).backward()
+    assert logits.grad.tolist() == [[0.5, -0.5]]
+    assert not score(logits, [0], differentiable=False).logprobs.requires_grad
+    assert not score(logits.detach(), [0]).logprobs.requires_grad
+    with torch.no_grad():
+        assert not score(logits, [0]).logprobs.requires_grad
 
 
 def test_padding_columns_and_rows_outside_a_view_get_0():
@@ -110,7 +148,9 @@ def test_a_rollouts_kept_sets_give_its_bits_and_a_gradient_inside_them_alone():
     assert [row.nonzero()[:, 0].tolist() for row in logits.grad] == kept
 
 
-def test_a_rollout_in_inference_mode_can_be_scored_with_a_gradient():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_rollout_in_inference_mode_can_be_scored_with_a_gradient(compiled):
+    scorer = torch.compile(score, fullgraph=True, backend="aot_eager") if compiled else score
     logits = problem(1000, torch.float32)[0][0]
     with torch.inference_mode():
         out = sample(logits, SamplingParams(top_k=4, return_sampling_mask=True))
@@ -118,7 +158,8 @@ def test_a_rollout_in_inference_mode_can_be_scored_with_a_gradient():
         padded = kept.token_ids[: 4 * len(logits)].view(-1, 4)
     want = gradient(logits, tokens.tolist(), kept_token_ids=padded.tolist())
     for sets in kept, padded:
-        assert torch.equal(gradient(logits, tokens, kept_token_ids=sets), want)
+        assert torch.equal(gradient(logits, tokens, scorer=scorer, kept_token_ids=sets), want)
+    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("kept", [5, [1, 2], [[1], 2]], ids=str)
@@ -154,7 +195,11 @@ def test_it_works_under_checkpointing_and_autocast(reentrant):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_compiles_as_one_graph(dynamic):
     compiled = torch.compile(score, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for names in OPTIONS["plain"], OPTIONS["all within kept sets"]:
+    for names in (
+        OPTIONS["plain"],
+        OPTIONS["all within kept sets"],
+        OPTIONS["the vocabulary's entropy"],
+    ):
         logits, tokens, options = problem(129, torch.bfloat16, names)
         assert same_bits(compiled(logits, tokens, **options), score(logits, tokens, **options))
         got = gradient(logits, tokens, scorer=compiled, **options)
@@ -162,12 +207,47 @@ def test_it_compiles_as_one_graph(dynamic):
     torch.compiler.reset()
 
 
+def test_compiled_it_takes_named_ids_as_a_tensor_and_sets_with_lengths():
+    def scores(logits, named, ids, lengths):
+        kept = KeptSets.from_lengths(ids, lengths)
+        return score(logits, torch.tensor([1, 1]), named_token_ids=named, kept_token_ids=kept)
+
+    given = [*map(torch.tensor, ([[2.0, 1, 0, -1]] * 2, [3, 0], [0, 1], [2, 0]))]
+    compiled = torch.compile(scores, fullgraph=True, backend="aot_eager")
+    assert same_bits(compiled(*given), scores(*given))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_forward_mode_and_tracing_are_right_or_raise():
+    def logprobs(logits):
+        return score(logits, [1]).logprobs
+
+    first, second = torch.zeros(1, 3), torch.tensor([[2.0, 1, 0]])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(first, second)
+        with pytest.raises(NotImplementedError, match="logits has a forward-mode tangent"):
+            logprobs(dual)
+        with pytest.raises(NotImplementedError, match="hidden has a forward-mode tangent"):
+            score_hidden(dual, torch.eye(3), [1])
+
+    def slope(logits):
+        return torch.func.jvp(logprobs, (logits,), (second,))
+
+    for way in slope, torch.compile(slope, backend="aot_eager"):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            way(first)
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(logprobs, first)
+    assert torch.equal(make_fx(logprobs)(first)(second), logprobs(second))
+
+
 def test_the_operator_keeps_torchs_rules():
     logits, tokens, options = problem(129, torch.bfloat16, ["kept_token_ids"])
     kept = options["kept_token_ids"]
     offsets = torch.arange(tokens.numel() + 1) * kept.shape[-1]
-    given = tokens.flatten(), None, kept.flatten(), offsets, torch.zeros(tokens.numel()).bool()
-    arguments = logits.requires_grad_(), *given, 2, [3], False, 129, False
+    named, cut = kept.flatten(0, 1), torch.zeros(tokens.numel()).bool()
+    given = tokens.flatten(), None, named, kept.flatten(), offsets, cut
+    arguments = logits.requires_grad_(), *given, 2, False, 129, "vocabulary", "fail", True, None
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     results = torch.library.opcheck(torch.ops.samedraw.score, arguments, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
@@ -190,7 +270,7 @@ def test_no_rows_give_empty_results():
 def test_what_would_get_no_gradient_is_refused():
     logits = torch.zeros(1, 3, requires_grad=True)
     with pytest.raises(ValueError, match="temperature requires a gradient"):
-        score(logits, [0], temperature=torch.ones(1, requires_grad=True), differentiable=True)
+        score(logits.detach(), [0], temperature=torch.ones(1, requires_grad=True))
     logprobs = score(logits, [0], differentiable=True).logprobs
     (first,) = torch.autograd.grad(logprobs, logits, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -208,11 +288,14 @@ BAD_SECOND_ROWS = [
     {"temperature": torch.tensor([1, -1.0])},
     {"temperature": torch.tensor([1, torch.nan])},
     {"temperature": torch.tensor([1, 1e39], dtype=torch.float64)},
+    {"named_token_ids": torch.tensor([[0, -1], [1, 3]])},
+    {"named_token_ids": torch.tensor([[0, -1], [1, -2]])},
     {"kept_token_ids": torch.tensor([[0, 1], [1, 3]])},
     {"kept_token_ids": torch.tensor([[0, 1], [1, -2]])},
     {"kept_token_ids": kept_sets(offsets=(0, 2, 5))},
     {"kept_token_ids": kept_sets(offsets=(0, 2, 1))},
     {"kept_token_ids": kept_sets(cut=(False, True))},
+    {"kept_token_ids": kept_sets(offsets=(0, 2, 2), cut=(False, True))},
 ]
 
 

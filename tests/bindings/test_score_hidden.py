@@ -3,31 +3,19 @@
 import pytest
 import torch
 
-from reference.gradients import SHAPE, float64_scores, loss_of, problem
+from reference.gradients import SHAPE, float64_scores, layer, logits_of, loss_of, problem
 from samedraw import score, score_hidden
-from samedraw.scoring import from_hidden
+from samedraw.scoring import chunks, native
 
-VOCAB, WIDTH = 203, 16
+VOCAB = 203  # The rows of `layer`'s weight.
 ALL = "temperature", "top_n", "named_token_ids", "kept_token_ids"
+NEWER = "temperature", "top_n", "own ids", "some sets", "entropy_over"
 
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     for name, size in {"TILE_ROWS": 3, "TILE_COLUMNS": 64, "BACKWARD_ROWS": 6}.items():
-        monkeypatch.setattr(from_hidden, name, size)
-
-
-def layer(dtype=torch.float32, columns=VOCAB):
-    """Hidden states, weight and bias in eighths, whose products sum exactly in any order."""
-    random = torch.Generator().manual_seed(0)
-    shapes = (*SHAPE, WIDTH), (columns, WIDTH), (columns,)
-    parts = (torch.randint(-8, 9, shape, generator=random) / 8 for shape in shapes)
-    return [part.to(dtype).requires_grad_() for part in parts]
-
-
-def logits_of(hidden, weight, bias=None, softcap=None):
-    logits = torch.nn.functional.linear(hidden.flatten(0, 1), weight, bias).unflatten(0, SHAPE)
-    return logits if softcap is None else (logits / softcap).tanh() * softcap
+        monkeypatch.setattr(chunks, name, size)
 
 
 def assert_same(got, want):
@@ -35,7 +23,7 @@ def assert_same(got, want):
         assert a is b is None or torch.equal(a, b)
 
 
-@pytest.mark.parametrize("names", [(), ALL[:3], ALL], ids=str)
+@pytest.mark.parametrize("names", [(), ALL[:3], ALL, NEWER], ids=str)
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_it_gives_the_scores_of_the_logits_and_float64s_gradients(dtype, softcap, names):
@@ -87,29 +75,114 @@ def test_autocast_gives_the_logits_its_dtype_and_the_gradients_their_own():
     assert_same([hidden.grad, weight.grad], [gradient.float() for gradient in gradients])
 
 
-def test_it_compiles_as_one_graph():
-    _, tokens, options = problem(VOCAB, torch.float32, ALL)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logits_in_fp32_keep_what_bf16_would_round_away(autocast):
+    hidden, weight = torch.ones(1, 2).bfloat16(), torch.tensor([[32, 0.125], [32, 0]]).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        low = score_hidden(hidden, weight, [0])
+        high = score_hidden(hidden, weight, [0], logits_dtype=torch.float32)
+    assert low.logprobs.item() == pytest.approx(-0.6931, abs=5e-5)
+    assert high.logprobs.item() == pytest.approx(-0.6326, abs=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "logits_dtype"),
+    [
+        ((torch.bfloat16, torch.float32, torch.float32), None),
+        ((torch.float32, torch.bfloat16, torch.float16), None),
+        ((torch.float16, torch.bfloat16, torch.bfloat16), None),
+        ((torch.bfloat16,) * 3, torch.float32),
+    ],
+    ids=str,
+)
+def test_any_mix_of_dtypes_gives_fp32s_results_and_rounds_each_gradient_once(dtypes, logits_dtype):
+    _, tokens, options = problem(VOCAB, torch.float32, NEWER)
+    wide = layer()
+    mixed = [part.detach().to(to).requires_grad_() for part, to in zip(wide, dtypes, strict=True)]
+    want = score_hidden(*wide[:2], tokens, bias=wide[2], **options)
+    with torch.autocast("cpu", torch.bfloat16, enabled=logits_dtype is not None):
+        got = score_hidden(*mixed[:2], tokens, bias=mixed[2], logits_dtype=logits_dtype, **options)
+        loss_of(got).backward()
+    assert_same(got, want)
+    gradients = zip(torch.autograd.grad(loss_of(want), wide), dtypes, strict=True)
+    assert_same([part.grad for part in mixed], [gradient.to(to) for gradient, to in gradients])
+
+
+def test_an_fp32_head_is_made_a_tile_at_a_time(monkeypatch):
+    sizes, to = [], torch.Tensor.to
+
+    def recording(tensor, *arguments, **keywords):
+        result = to(tensor, *arguments, **keywords)
+        if (tensor.dtype, result.dtype) == (torch.bfloat16, torch.float32):
+            sizes.append(len(tensor))
+        return result
+
+    hidden, weight, _ = layer(torch.bfloat16)
+    tokens = problem(VOCAB, torch.float32)[1]
+    monkeypatch.setattr(torch.Tensor, "to", recording)
+    loss_of(score_hidden(hidden, weight, tokens, logits_dtype=torch.float32)).backward()
+    assert max(sizes) == chunks.TILE_COLUMNS
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_nan_in_an_ignored_row_or_in_padding_reaches_nothing(on_host, monkeypatch):
+    _, tokens, options = problem(VOCAB, torch.float32, NEWER)
+    tokens[1, :3] = -100
+    monkeypatch.setattr(native, "on_host", lambda _: on_host)
+
+    def results(filling):
+        hidden, weight, bias = parts = layer(columns=VOCAB + 5)
+        with torch.no_grad():
+            hidden[tokens == -100] = weight[VOCAB:] = bias[VOCAB:] = filling
+        scores = score_hidden(
+            hidden, weight, tokens, bias=bias, softcap=9.0, vocab_size=VOCAB, **options
+        )
+        return *scores, *torch.autograd.grad(loss_of(scores), parts)
+
+    assert_same(results(torch.nan), results(1.0))
+
+
+def test_a_nan_in_a_scored_row_gives_nan():
+    hidden, weight = torch.tensor([[torch.nan], [1]]), torch.ones(2, 1, requires_grad=True)
+    scores = score_hidden(hidden, weight, [0, 0])
+    scores.logprobs.sum().backward()
+    assert scores.logprobs.isnan().tolist() == [True, False]
+    assert weight.grad.isnan().all()
+    assert score_hidden(hidden, weight, [0, 0], on_nan="mask").logprobs[0] == -torch.inf
+
+
+@pytest.mark.parametrize("names", [ALL, NEWER], ids=str)
+def test_it_compiles_as_one_graph(names):
+    _, tokens, options = problem(VOCAB, torch.float32, names)
     hidden, weight, bias = parts = layer()
     compiled = torch.compile(score_hidden, fullgraph=True, backend="aot_eager")
     got, want = (
-        scorer(hidden, weight, tokens, bias=bias, softcap=5.0, **options)
+        scorer(
+            hidden, weight, tokens, bias=bias, softcap=5.0, logits_dtype=torch.float16, **options
+        )
         for scorer in (compiled, score_hidden)
     )
     assert_same(got, want)
     assert_same(*(torch.autograd.grad(loss_of(one), parts) for one in (got, want)))
 
 
-def test_both_passes_multiply_the_same_tiles(monkeypatch):
-    shapes, linear = [], torch.nn.functional.linear
+def test_both_passes_multiply_the_same_tiles_and_none_for_ignored_rows(monkeypatch):
+    shapes, linear = [], torch.ops.aten.linear
 
-    def recording(hidden, weight, bias):
-        shapes.append((hidden.data_ptr(), len(hidden), weight.data_ptr(), len(weight)))
-        return linear(hidden, weight, bias)
+    def recording(hidden, weight, bias, out):
+        shapes.append((hidden.tolist(), weight.data_ptr(), len(weight)))
+        return linear(hidden, weight, bias, out=out)
 
-    monkeypatch.setattr(torch.nn.functional, "linear", recording)
+    monkeypatch.setattr(torch.ops.aten, "linear", recording)
     loss_of(score_hidden(*layer()[:2], problem(VOCAB, torch.float32)[1])).backward()
-    assert len(shapes) == 2 * 4 * 4
-    assert sorted(shapes[:16]) == sorted(shapes[16:])
+    assert len(shapes) == 2 * 3 * 4  # 9 of the 10 rows are scored.
+    assert sorted(shapes[:12]) == sorted(shapes[12:])
+    shapes.clear()
+    hidden, weight, _ = layer()
+    loss_of(score_hidden(hidden, weight, torch.full(SHAPE, -100))).backward()
+    assert not shapes
+    assert not hidden.grad.any()
+    assert not weight.grad.any()
 
 
 def test_no_rows_give_zero_gradients():
@@ -124,7 +197,10 @@ def test_no_rows_give_zero_gradients():
         {"hidden": [1.0]},
         {"hidden": torch.zeros(2, 4, dtype=torch.float64)},
         {"weight": torch.zeros(4, 6)},
-        {"weight": torch.zeros(6, 4).bfloat16()},
+        {"weight": torch.zeros(6, 4).double()},
+        {"weight": torch.tensor(1.0)},
+        {"logits_dtype": torch.float64},
+        {"logits_dtype": "float32"},
         {"bias": torch.zeros(4)},
         {"softcap": 0},
         {"softcap": "30"},

@@ -31,7 +31,10 @@ def _unchecked(monkeypatch):
     ("vocab_size", "dtype", "names"),
     [
         (16_400, torch.bfloat16, ()),
-        (16_411, torch.float16, EVERY),
+        (16_411, torch.float16, (*EVERY, "on_nan")),
+        (16_411, torch.bfloat16, ("temperature", "own ids", "some sets", "entropy_over", "on_nan")),
+        (1003, torch.float16, ("own ids", "some sets", "entropy_over")),
+        (1003, torch.bfloat16, ("own ids",)),
         (1003, torch.float32, (*EVERY, "raw_logits")),
         (16_411, torch.bfloat16, (*EVERY, "kept_token_ids")),
         (7, torch.bfloat16, EVERY),
@@ -77,6 +80,18 @@ def test_bad_values_on_the_device_give_their_own_rows_nan(kernels):
                 assert values.isnan().tolist() == [False, True, True, True, last, False]
 
 
+@pytest.mark.usefixtures("_unchecked")
+def test_a_bad_named_id_on_the_device_gives_its_own_row_nan(kernels):
+    named = torch.tensor([[299, -1], [0, 300], [-2, 0], [300, 300]])
+    with kernels() as device:
+        logits = torch.zeros(4, 300, device=device, requires_grad=True)
+        tokens = torch.tensor([1, 1, 1, -100], device=device)
+        values = score(logits, tokens, named_token_ids=named.to(device)).named_logprobs.sum(1)
+        values.sum().backward()
+    for sums in values, logits.grad.sum(1):
+        assert sums.isnan().tolist() == [False, True, True, False]
+
+
 def shard_differences(rank, engine):
     problems = split_problems(rank, 2, [1203])
     want = {
@@ -103,14 +118,15 @@ def test_shards_give_the_cpus_whole_rows(engine):
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_neither_pass_waits_for_the_gpu(compiled):
-    _, tokens, options = problem(1003, torch.bfloat16, (*EVERY, "kept_token_ids"))
-    tokens, options = tokens.cuda(), moved(options, "cuda")
+    """`score_hidden` must know on the host which tokens are ignored, so it gets them there."""
+    _, on_host, options = problem(1003, torch.bfloat16, (*EVERY, "kept_token_ids"))
+    tokens, options = on_host.cuda(), moved(options, "cuda")
     hidden = torch.randn(*tokens.shape, 64, device="cuda", requires_grad=True)
     weight = torch.randn(1003, 64, device="cuda", requires_grad=True)
 
     def both():
         first = score(hidden @ weight.T, tokens, differentiable=True, **options)
-        return first.logprobs + score_hidden(hidden, weight, tokens, **options).entropy
+        return first.logprobs + score_hidden(hidden, weight, on_host, **options).entropy
 
     forward = torch.compile(both, fullgraph=True) if compiled else both
     forward().sum().backward()

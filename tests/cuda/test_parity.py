@@ -262,6 +262,24 @@ def test_sample_and_score_agree_with_the_cpu(kernels, dtype):
     assert got == run("cpu")
 
 
+def test_each_place_of_a_prompt_names_its_own_tokens_and_a_nan_scores_nan(kernels):
+    logits = torch.randn(5, 1003, generator=torch.Generator().manual_seed(0))
+    logits[2, 1002] = torch.nan
+    params = SamplingParams(seed=1, prompt_logprob_token_ids=[[7, -1, 1002], [], [0], [5, 5]])
+
+    def run(device):
+        runner = Runner(1003, device=device)
+        runner.add_request("a", [1, 2, 3, 4, 5], params)
+        for start in 0, 2:
+            runner.score_prompt("a", logits[start : start + 2].to(device), start)
+        return runner.step(["a"], logits[4:].to(device)).tolists().prompt_logprobs
+
+    with kernels() as device:
+        got = run(device)
+    assert_same(got, run("cpu"), "prompt logprobs")
+    assert [entry.rank == 0 for entry in got["a"][1:]] == [False, False, True, False]
+
+
 def test_every_half_precision_value_is_read_alike(kernels):
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16)
     params = SamplingParams(temperature=0, logprobs=-1, logprobs_mode="raw_logits")

@@ -112,6 +112,7 @@ TEST(Packing, ParametersArriveAsTheyWereSent) {
   params.logit_bias = {{3, -Range::kNone}};
   params.bad_words_token_ids = {{1}, {2, 3}};
   params.allowed_token_ids = TokenIds{5};
+  params.prompt_logprob_token_ids = TokenLists{{4, -1}, {}};
   params.repetition_detection = RepetitionDetection{1, 2, 3};
   params.filter_order = filter_preset("llama.cpp");
   Writer writer;

@@ -28,7 +28,13 @@ TEST(DpScore, GivesTheWholeRowsBitsAtAnyWidths) {
   const std::vector<double> temperatures = {0.7, 1, 3};
   const TokenIds kept = {36, 2, -1, 17, 5, 0, 30};
   const std::vector<std::int64_t> offsets = {0, 4, 4, 7};
-  for (const ScoreOptions& options : {ScoreOptions{}, ScoreOptions{temperatures, 9, {4, 35}},
+  const std::vector<std::int64_t> one_set = {0, 4, 4, 4};
+  const TokenIds own = {36, -1, 99, 99, 0, 17};
+  const ScoreOptions newer{.kept_token_ids = kept,
+                           .kept_offsets = one_set,
+                           .own_named_ids = own,
+                           .entropy_over = EntropyOver::vocabulary};
+  for (const ScoreOptions& options : {ScoreOptions{}, newer, ScoreOptions{temperatures, 9, {4, 35}},
                                       ScoreOptions{temperatures, 2, {}, kept, offsets}}) {
     const auto whole = score({.vocab_size = kVocabSize}, {&logits, 1}, tokens, options).tolists();
     for (const auto& widths : std::vector<std::vector<int>>{{37}, {19, 18}, {1, 0, 30, 6}}) {

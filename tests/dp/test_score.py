@@ -5,7 +5,7 @@ import torch
 
 from dp.processes import on_ranks
 from reference.gradients import results_and_gradient, split_problems
-from samedraw import dp, score
+from samedraw import Runner, SamplingParams, dp, score
 from samedraw.scoring import native
 
 
@@ -24,6 +24,24 @@ def test_any_number_of_ranks_gives_one_ranks_bits_and_its_columns_of_the_gradien
     assert on_ranks(size, differences) == [[]] * size
 
 
+def prompt_scores(runner, logits):
+    params = SamplingParams(seed=1, prompt_logprob_token_ids=[[7, -1, 2], [], [0]])
+    runner.add_request("a", [1, 2, 3, 4], params)
+    runner.score_prompt("a", logits[:3])
+    return runner.step(["a"], logits[3:]).tolists().prompt_logprobs["a"]
+
+
+def prompt_scores_agree(rank):
+    logits = torch.arange(32.0).view(4, 8).sin()
+    sharded = dp.ShardedRunner(8, layout="vocab")
+    got = prompt_scores(sharded, logits[:, 4 * rank : 4 * rank + 4])
+    return got == prompt_scores(Runner(8), logits)
+
+
+def test_each_place_of_a_prompt_may_name_its_own_tokens_on_shards():
+    assert all(on_ranks(2, prompt_scores_agree))
+
+
 def traffic_and_faults(rank):
     group, results = dp.Group(), {}
     for columns in 10, 100_000:
@@ -36,6 +54,9 @@ def traffic_and_faults(rank):
         "temperature": {"temperature": 1 + rank},
         "kept_token_ids": {"kept_token_ids": [[0, 1 + rank]]},
         "top_n": {"top_n": rank},
+        "named_token_ids": {"named_token_ids": [[rank]]},
+        "entropy_over": {"entropy_over": ["kept", "vocabulary"][rank]},
+        "on_nan": {"on_nan": ["fail", "mask"][rank]},
         "6 columns on all ranks together": {"vocab_size": 7},
         "rank 1.*dtype": {"logits": torch.zeros(1, 3, dtype=[torch.float32, torch.int32][rank])},
     }

@@ -44,6 +44,7 @@ USUAL = {
     "bool": [True, False],
     "token_ids": [[1, 2], [2, 2.0], "[3]"],
     "token_lists": [[[1, 2], [3]]],
+    "prompt_ids": [[1, 2], [[1, -1], [3]]],
     "logit_bias": [{"1": -5}, [[2, False]], {" Paris": 1}],
     "sequence_bias": [[[[1], 2.0]]],
     "logprobs_mode": ["raw_logits", "processed_logprobs"],

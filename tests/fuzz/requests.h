@@ -47,6 +47,9 @@ class Values {
   void fill(LogprobsMode& value) { value = static_cast<LogprobsMode>(in_.below(6)); }
   void fill(TokenIds& value) { value = ids(6); }
   void fill(TokenLists& value) { value.push_back(ids(4)); }
+  void fill(PromptTokenIds& value) {
+    in_.one_in(4) ? fill(value.by_place) : fill(value.everywhere);
+  }
   void fill(LogitBias& value) { fill(value[id()]); }
 
   void fill(double& value) {

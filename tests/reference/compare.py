@@ -103,6 +103,11 @@ def check_prompt(request, logits, entries):
         if i < max(p.prompt_logprob_start, 1) or not 0 <= token < len(logits[i - 1]):
             assert entry is None
             continue
+        if np.isnan(logits[i - 1]).any() and request.options.get("on_nan") != "mask":
+            assert (entry.token_id, entry.rank, entry.top) == (token, 0, [])
+            assert [named for named, _ in entry.named] == (p.prompt_logprob_token_ids or [])
+            assert np.isnan([entry.logprob, *(value for _, value in entry.named)]).all()
+            continue
         stage = Stage(read(logits[i - 1]), as_logits=p.logprobs_mode.endswith("logits"))
         assert_logprobs(entry, token, stage, p.prompt_logprobs, p.prompt_logprob_token_ids)
 

@@ -65,6 +65,7 @@ void parse(const std::string& json, TokenIds& value) {
 void parse(const std::string& json, TokenLists& value) {
   for (const std::string& list : split(json, "]")) parse(list, value.emplace_back());
 }
+void parse(const std::string& json, PromptTokenIds& value) { parse(json, value.everywhere); }
 void parse(const std::string& json, LogitBias& value) {
   for (const std::string& pair : split(json, "]")) {
     value[std::stoi(atoms(pair).at(0))] = std::stod(atoms(pair).at(1));

@@ -170,3 +170,27 @@ def test_a_given_output_is_overwritten_in_place():
         assert out.tolists() == expected.tolists()
         assert torch.equal(tokens, expected.sampled_token_ids)
         assert torch.equal(out.logprobs_tensors.logprobs, expected.logprobs_tensors.logprobs)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda out: out.sampled_token_ids[:, 0],
+        lambda out: out.logprobs_tensors.logprobs.detach(),
+        lambda out: out.named_tensors.logprobs,
+        lambda out: out.entropy,
+    ],
+)
+def test_a_backward_pass_that_needs_a_tensor_which_out_overwrote_raises(take, inference):
+    runner, logits = Runner(8), torch.zeros(1, 8)
+    params = SamplingParams(logprobs=0, logprob_token_ids=[1], return_entropy=True)
+    runner.add_request("a", [1], params)
+    out, weight = runner.step(["a"], logits), torch.ones((), requires_grad=True)
+    for _ in range(2):
+        first, second = ((weight * take(out)).sum() for _ in range(2))
+        first.backward()
+        with torch.inference_mode(inference):
+            runner.step(["a"], logits, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            second.backward()

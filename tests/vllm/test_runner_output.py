@@ -189,6 +189,10 @@ def test_named_tokens_in_the_prompt_have_a_table_of_their_own():
     output = to_model_runner_output(out)
     assert output.prompt_logprobs_dict == {}
     torch.testing.assert_close(output.prompt_token_id_logprobs_dict["a"], table[1:, [5, 6]])
+    out, table = score_prompt(prompt_logprob_token_ids=[[-1, 6], [], [5]])
+    want = torch.full((3, 2), -torch.inf)
+    want[0, 1], want[2, 0] = table[0, 6], table[2, 5]
+    torch.testing.assert_close(to_model_runner_output(out).prompt_token_id_logprobs_dict["a"], want)
 
 
 def gather_on_rank(rank, folder):

@@ -103,12 +103,10 @@ def test_text_is_read_with_the_tokenizer(tiny_model):
     not hasattr(vllm.SamplingParams, "prompt_logprob_start"), reason="this release lacks the field"
 )
 def test_ids_to_score_in_the_prompt_start_at_the_same_token():
-    fields = {"prompt_logprob_token_ids": [[5, 6]] * 2, "prompt_logprob_start": 1}
+    fields = {"prompt_logprob_token_ids": [[5, 6], [7, -1]], "prompt_logprob_start": 1}
     assert converted(max_tokens=None, **fields) == {
-        "prompt_logprob_token_ids": [5, 6],
+        "prompt_logprob_token_ids": [[5, 6], [7, -1]],
         "prompt_logprob_start": 2,
     }
     with pytest.raises(ValueError, match="cannot be combined with prompt_logprobs"):
         converted(prompt_logprobs=1, **fields)
-    with pytest.raises(ValueError, match="the same ids in every row"):
-        converted(prompt_logprob_token_ids=[[5], [6]])

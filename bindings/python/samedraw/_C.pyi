@@ -154,13 +154,16 @@ def score(
     blocks: list[Tensor],
     token_ids: Tensor,
     temperatures: Tensor | None,
+    named_ids: Tensor | None,
     kept_ids: Tensor | None,
-    kept_offsets: Tensor | None,
+    kept_starts: Tensor | None,
+    kept_ends: Tensor | None,
     on_device: list[bool],
     top_n: int,
-    named_token_ids: list[int],
     raw_logits: bool,
+    vocabulary_entropy: bool,
     stats: Tensor | None,
+    set_stats: Tensor | None,
     group: Group | None,
     columns: int,
     /,
@@ -172,9 +175,12 @@ def score_gradient(
     columns: int,
     out: Tensor,
     stats: Tensor,
+    set_stats: Tensor | None,
     kept_ids: Tensor | None,
-    kept_offsets: Tensor | None,
+    kept_starts: Tensor | None,
+    kept_ends: Tensor | None,
     raw_logits: bool,
+    vocabulary_entropy: bool,
     by_logprob: Tensor | None,
     by_entropy: Tensor | None,
     num_others: int,
@@ -183,10 +189,12 @@ def score_gradient(
     by_others_total: Tensor | None,
     /,
 ) -> None: ...
+def agree(group: Group, call: str, values: list[tuple[str, str]], /) -> None: ...
 def int32_from(value: object, name: str, /) -> int: ...
 def token_ids_from(ids: object, name: str, /) -> list[int]: ...
 
 row_stats_words: int
+set_stats_words: int
 
 class Group:
     def __init__(self, host: ProcessGroup, on_device: ProcessGroup, device: str, /) -> None: ...

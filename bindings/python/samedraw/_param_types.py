@@ -31,7 +31,7 @@ class Keywords(TypedDict, total=False):
     logprobs_mode: str | None
     prompt_logprobs: SupportsIndex | None
     prompt_logprob_start: SupportsIndex | None
-    prompt_logprob_token_ids: Iterable[SupportsIndex] | None
+    prompt_logprob_token_ids: Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]] | None
     thinking_token_budget: SupportsIndex | None
     trace_decode_token_ids: Iterable[SupportsIndex] | None
     repetition_detection: Mapping[str, int] | object | None
@@ -119,8 +119,9 @@ class Attributes:
     """Like logprobs, for the prompt's tokens."""
     prompt_logprob_start: int
     """The first prompt token that is scored."""
-    prompt_logprob_token_ids: list[int] | None
-    """Reports the logprobs of these tokens at each scored place in the prompt."""
+    prompt_logprob_token_ids: list[int] | list[list[int]] | None
+    """Reports the logprobs of these tokens at each scored place in the prompt, or of each place's
+    own."""
     thinking_token_budget: int | None
     """Forces the end marker once this many tokens follow an open start marker."""
     trace_decode_token_ids: list[int] | None

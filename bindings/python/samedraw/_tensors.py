@@ -1,11 +1,45 @@
-"""What the extension does with a tensor that it cannot read as it is."""
+"""Tensors that the extension cannot read as they are, and what is done with them."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._mode_utils import no_dispatch  # A mode's own results may have no memory.
 
+from samedraw import _C
+
 _INT32 = torch.iinfo(torch.int32)
+
+
+def plain(tensor: Any, name: str) -> Tensor:
+    """Return the tensor that holds the values, unless the gradient would not come back from it."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if is_compiling():
+        return tensor
+    inner: Tensor = _C.plain_tensor(tensor, name)
+    detaches = torch.is_grad_enabled() and tensor.requires_grad and not inner.requires_grad
+    return tensor if detaches else inner
+
+
+def integers(ids: Any, name: str) -> Tensor:
+    if isinstance(ids, Tensor):
+        tensor = plain(ids, name)
+    elif is_compiling():
+        tensor = torch.as_tensor(ids, device="cpu")
+    else:
+        try:
+            array = np.array(ids)
+            tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be an array of integers: {error}") from None
+    dtype = tensor.dtype
+    if tensor.numel() and (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        raise TypeError(f"{name} must hold integers, got {dtype}")
+    return tensor
 
 
 def _dispatches_itself(tensor: Tensor) -> bool:

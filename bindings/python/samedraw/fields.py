@@ -14,8 +14,8 @@ class Field(NamedTuple):
 
     name: str
     kind: str
-    """float, int, bool, token_ids, token_lists, logit_bias, logprobs_mode, filter_order,
-    repetition_detection, thinking_params, length_penalty or callables."""
+    """float, int, bool, token_ids, token_lists, prompt_ids, logit_bias, logprobs_mode,
+    filter_order, repetition_detection, thinking_params, length_penalty or callables."""
     default: Any
     allowed: str
     help: str

@@ -1,12 +1,16 @@
 """A step's results as tensors on the logits' device."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 
 from samedraw import _C
+from samedraw._tensors import integers
 from samedraw.lists import Lists
 
 
@@ -46,28 +50,41 @@ class KeptSets(NamedTuple):
     """All rows' kept tokens, one row after another."""
     offsets: Tensor
     """int64 `[rows + 1]`."""
-    overflow: Tensor
-    """bool `[rows]`."""
+    overflow: Tensor | None = None
+    """bool `[rows]`. A step always gives it. None says that no set was cut."""
+
+    @classmethod
+    def from_lengths(cls, token_ids: ArrayLike | Tensor, lengths: ArrayLike | Tensor) -> "KeptSets":
+        """Return the whole sets that lie end to end in `token_ids`, and have these lengths.
+
+        `lengths` may have any shape. A length of 0 stands for a token that has no set.
+        """
+        ids, sizes = integers(token_ids, "token_ids"), integers(lengths, "lengths")
+        if ids.dim() != 1:
+            raise ValueError(f"token_ids must have one dimension, got shape {list(ids.shape)}")
+        return cls(ids, torch.nn.functional.pad(sizes.flatten().long().cumsum(0), (1, 0)))
 
 
 class Output:
     """One step's results. Only `tolists` waits for the device, and later steps change nothing.
 
     A step that is given it as `out` takes turns with the threads that read it. Tensors that were
-    taken from it earlier share its memory, and that step may overwrite them.
+    taken from it earlier share its memory, and that step may overwrite them. A backward pass that
+    still needs one then raises, as after any change in place.
     """
 
-    __slots__ = ("_native",)
+    __slots__ = ("_lent", "_native")
 
     def __init__(self, native: _C.Output) -> None:
         self._native = native
+        self._lent: dict[str, Tensor] = {}
 
     def __getstate__(self) -> bytes:
         """Pickling waits for the device. The copy is on the CPU, and later releases can open it."""
         return self._native.to_bytes()
 
     def __setstate__(self, saved: bytes) -> None:
-        self._native = _C.Output(saved)
+        Output.__init__(self, _C.Output(saved))
 
     def __repr__(self) -> str:
         return f"Output(req_ids={self.req_ids!r})"
@@ -80,29 +97,29 @@ class Output:
     @property
     def sampled_token_ids(self) -> Tensor:
         """int32 `[entries, 1 + most drafts]`. Every id is valid; `num_sampled` of them count."""
-        return cast(Tensor, self._native.array("token_ids"))
+        return cast(Tensor, self._lend(self._native, "token_ids"))
 
     @property
     def num_sampled(self) -> Tensor:
         """int32 `[entries]`."""
-        return cast(Tensor, self._native.array("num_sampled"))
+        return cast(Tensor, self._lend(self._native, "num_sampled"))
 
     @property
     def num_nans(self) -> Tensor:
         """int32 `[entries]`: the NaNs in the rows that were sampled."""
-        return cast(Tensor, self._native.array("num_nans"))
+        return cast(Tensor, self._lend(self._native, "num_nans"))
 
     @property
     def logprobs_tensors(self) -> LogprobsTensors | None:
         """None if no request asks for logprobs. If a top n was stored flat, each read is a copy."""
-        array = self._native.padded().array
+        array = partial(self._lend, self._native.padded())
         ids = array("ids")
         return None if ids is None else LogprobsTensors(ids, array("values"), array("ranks"))
 
     @property
     def entropy(self) -> Tensor | None:
         """fp32 `[rows]`, 0 for the rows that do not ask for it. None if none does."""
-        return cast("Tensor | None", self._native.array("entropy"))
+        return cast("Tensor | None", self._lend(self._native, "entropy"))
 
     @property
     def named_tensors(self) -> FlatLogprobs | None:
@@ -139,13 +156,28 @@ class Output:
         sources = (starts[rows] + places - offsets[rows]).clamp(max=len(ids) - 1)
         return KeptSets(ids[sources] * (places < offsets[-1]), offsets, sizes > room)
 
+    def _lend(self, native: _C.Output, name: str) -> Any:
+        """Return an array, or None. All tensors of one name share a version counter."""
+        array = native.array(name)
+        if array is None or array.is_inference():
+            return array
+        with no_dispatch():
+            first = self._lent.setdefault(name, array)
+            if first is not array:
+                first.data = array  # This keeps the counter.
+            return first.detach()
+
+    def _will_change(self) -> None:
+        """Tell autograd that the tensors taken from this output are about to be overwritten."""
+        torch.autograd.graph.increment_version(list(self._lent.values()))
+
     def _flat(self, name: str, offsets_of: Callable[[_C.Output], list[int]]) -> FlatLogprobs | None:
         native = self._native.snapshot()
         offsets = offsets_of(native)
         end = offsets[-1]
         if end == 0:
             return None
-        ids, values = native.array(f"{name}_ids"), native.array(f"{name}_values")
+        ids, values = self._lend(native, f"{name}_ids"), self._lend(native, f"{name}_values")
         return FlatLogprobs(ids[:end], values[:end], _to_device(offsets, ids.device))
 
 

@@ -98,7 +98,7 @@ class SamplingParams(Attributes):
             if name not in FIELDS:
                 raise AttributeError(f"SamplingParams has no field {name!r}")
             value = self._given.get(name, FIELDS[name].default)
-            is_nested = FIELDS[name].kind in ("token_lists", "thinking_params")
+            is_nested = FIELDS[name].kind in ("token_lists", "prompt_ids", "thinking_params")
             return copy.deepcopy(value) if is_nested else copy.copy(value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:

@@ -353,6 +353,7 @@ def _unwrap(out: Output | None) -> _C.Output | None:
         return None
     if not isinstance(out, Output):
         raise TypeError(f"out must be the Output of an earlier step, got {type(out).__name__}")
+    out._will_change()
     return out._native
 
 

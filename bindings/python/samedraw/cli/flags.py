@@ -96,6 +96,7 @@ _FORMS: dict[str, tuple[str, str, Callable[[str], Any]]] = {
     "float": ("X", "0.5", float),
     "int": ("N", "5", int),
     "token_ids": ("ID,...", "11,12", _ids),
+    "prompt_ids": ("ID,...", "11,12", _ids),
     "token_lists": ("ID,...;...", "11,12;13", lambda v: [_ids(part) for part in v.split(";")]),
     "logit_bias": ("ID=X,...", "11=2.5,12=-inf", lambda v: [[i, float(x)] for i, x in _pairs(v)]),
     "logprobs_mode": ("MODE", "raw_logits", str),

@@ -3,7 +3,7 @@
 from samedraw.dp.group import Group, Traffic
 from samedraw.dp.merged_batch import MergedBatch, NewRequest, gather_requests
 from samedraw.dp.outputs import gather, merge, scatter, split
-from samedraw.dp.scoring import score
+from samedraw.dp.scoring import score, score_hidden
 from samedraw.dp.sharded_runner import LAYOUTS, ShardedRunner
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "merge",
     "scatter",
     "score",
+    "score_hidden",
     "split",
 ]

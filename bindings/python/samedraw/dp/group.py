@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, NoReturn
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from samedraw import _C
 
 _CPU = torch.device("cpu")
 _gloo_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_by_name: WeakValueDictionary[str, "Group"] = WeakValueDictionary()
 
 
 class Traffic(NamedTuple):
@@ -46,6 +47,8 @@ class Group:
         self._cpu_group = _on_cpu(self._process_group if cpu_group is None else _checked(cpu_group))
         self._natives: dict[torch.device, _C.Group] = {}
         self._busy = threading.Lock()
+        self._name = f"samedraw {id(self)}"
+        _by_name[self._name] = self
         self.rank: int = self._process_group.rank()
         """This process's rank within the group."""
         self.size: int = self._process_group.size()
@@ -96,6 +99,21 @@ class Group:
 
 
 AnyGroup = Group | dist.ProcessGroup | None
+
+
+def name_of(group: AnyGroup) -> str:
+    """A name that a torch operator can take in place of the group. The compiler can trace this."""
+    if isinstance(group, Group):
+        return group._name
+    return "" if group is None else group.group_name
+
+
+def find_group(name: str) -> Group:
+    """Return the group that `name_of` gave this name."""
+    if name in _by_name:
+        return _by_name[name]
+    c10d: Any = dist.distributed_c10d
+    return Group(c10d._resolve_process_group(name) if name else None)
 
 
 def as_group(group: AnyGroup) -> Group:

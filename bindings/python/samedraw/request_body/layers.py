@@ -204,7 +204,7 @@ def _known_fields(layer: dict[str, Any]) -> dict[str, Any]:
 
 def _parsed(name: str, value: Any) -> Any:
     kind = _KINDS.get(name)
-    if kind in ("int", "token_ids", "token_lists"):
+    if kind in ("int", "token_ids", "token_lists", "prompt_ids"):
         return as_integers(from_json_text(value))
     return from_json_text(value) if kind in _OTHER_COLLECTIONS else value
 

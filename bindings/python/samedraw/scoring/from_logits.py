@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samedraw.runner import TokenIds
 from samedraw.scoring import native
-from samedraw.scoring.given import Given, Kept, Options, plain, read_given, read_options
-from samedraw.scoring.native import Upstream
+from samedraw.scoring.given import EntropyOver, Given, OnNan, Options, read_call
+from samedraw.scoring.ids import Kept, Named
+from samedraw.scoring.native import Ready, Upstream
 from samedraw.scoring.operators import (
     GIVEN_AND_OPTIONS,
     ROW_SCORES,
     UPSTREAM_AND_OPTIONS,
     define,
     empty_scores,
-    own_memory,
+    host_number,
     save,
     saved,
     split_arguments,
 )
+from samedraw.scoring.ranks import Ranks
 from samedraw.scoring.scores import RowScores, Scores
 
 
@@ -30,86 +31,105 @@ def score(
     *,
     temperature: float | Tensor | None = None,
     top_n: int = 0,
-    named_token_ids: TokenIds | None = None,
+    named_token_ids: Named | None = None,
     kept_token_ids: Kept | None = None,
+    entropy_over: EntropyOver = "kept",
     raw_logits: bool = False,
     vocab_size: int | None = None,
-    differentiable: bool = False,
+    on_nan: OnNan = "fail",
+    differentiable: bool | None = None,
 ) -> Scores:
     """Return the logprob, rank and entropy of a given token in each row of `logits`.
 
     For the same logits, and a request with no edits, these are the bits that sampling reported.
-    **They have no gradient unless `differentiable` is set**, even if `logits` requires one.
+    As in torch, they have a gradient if `logits` requires one and grad mode is on.
 
     Args:
         logits: fp32, bf16 or fp16 `[..., columns]`. Slices such as `logits[:, :-1]` are not copied.
-        token_ids: Integers `[...]`. A token of -100 is ignored: its three results are 0.
+        token_ids: Integers `[...]`. A token of -100 is ignored: its logprob, rank, entropy and
+            named logprobs are 0.
         temperature: One, or a tensor that broadcasts to `token_ids`. Below 1e-5 it stands for 1,
             as it does in a greedy request's logprobs.
         top_n: How many of the likeliest tokens to report too.
-        named_token_ids: Tokens to report in every row.
-        kept_token_ids: The set to renormalise each token over: a step's `kept_tensors`, a tensor
-            `[..., k]` padded with -1, or lists of ids, which are nested like `token_ids` or come
-            in the order of `token_ids.flatten()`.
+        named_token_ids: Tokens to report too: `[k]` for every row, or `[..., k]` for each its own.
+            Padding, which is -1, gives 0.
+        kept_token_ids: The set to renormalise each token over: `KeptSets`, a tensor `[..., k]`
+            padded with -1, or lists of ids, which are nested like `token_ids` or come in the order
+            of `token_ids.flatten()`. A token with no set is scored over the whole vocabulary.
+        entropy_over: Whether the entropy of a row with a kept set is that of the set, or that of
+            the whole "vocabulary".
         raw_logits: Report logits, divided by the temperature, in place of logprobs.
         vocab_size: By default, all the columns.
-        differentiable: Give the logprobs and the entropy a gradient with respect to `logits`. The
-            call then never waits for a GPU. Ids and temperatures that are on one stay there, so a
-            bad one gives its row NaN, not an error.
+        on_nan: A row with a NaN logit scores NaN. With "mask", that logit counts as -inf.
+        differentiable: False gives no gradient, whatever `logits` requires. With a gradient, or
+            with True, the call never waits for a GPU. Ids and temperatures that are on one stay
+            there, so a bad one gives its row NaN, not an error.
     """
-    logits = plain(logits, "logits")
-    given = read_given(logits, "logits", token_ids, temperature, kept_token_ids, differentiable)
-    size = logits.shape[-1] if vocab_size is None else vocab_size
-    options = read_options(top_n, named_token_ids, raw_logits, size)
-    if differentiable or torch.compiler.is_compiling():
-        source = logits if differentiable else logits.detach()
-        rows = RowScores(*torch.ops.samedraw.score(source, *given, *options, not differentiable))
-    else:
-        rows, _ = native.score(logits, native.ready(given, logits.device, wait=True), options)
-    return rows.shaped(logits.shape[:-1], len(options.named_token_ids))
+    call = read_call(
+        {"logits": logits},
+        token_ids,
+        temperature=temperature,
+        top_n=top_n,
+        named_token_ids=named_token_ids,
+        kept_token_ids=kept_token_ids,
+        entropy_over=entropy_over,
+        raw_logits=raw_logits,
+        vocab_size=vocab_size,
+        on_nan=on_nan,
+        differentiable=differentiable,
+    )
+    return scores_of_logits(*call)
+
+
+def scores_of_logits(sources: dict[str, Tensor], given: Given, options: Options) -> Scores:
+    """Run a call that `read_call` has read."""
+    logits = sources["logits"]
+    results = torch.ops.samedraw.score(logits, *given, *options)
+    return RowScores.first_of(results).shaped(logits.shape[:-1], given.num_named())
 
 
 def _score(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    given, options, (wait,) = split_arguments(Given, arguments)
-    given = native.ready(given, logits.device, wait)
-    return own_memory(native.score(logits, given, options, keep_stats=True)[0])
+    given, options, _ = split_arguments(Given, arguments)
+    ranks = Ranks(options.group)
+    with ranks.together():
+        ready = Ready.of(given, logits.device, options)
+        scores, first_id = native.score(logits, ready, options, ranks.native(logits.device))
+    # An operator's results may not be views of one block.
+    results = (part.clone(memory_format=torch.contiguous_format) for part in scores)
+    return *results, host_number(first_id)
 
 
 def _score_shapes(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     given, options, _ = split_arguments(Given, arguments)
-    return empty_scores(logits, given, options)
+    return *empty_scores(logits, given, options), host_number(0)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     given, options, _ = split_arguments(Given, inputs[1:])
-    save(ctx, inputs[:1], given, options, RowScores(*output))
-
-
-def logits_gradient(ctx: Any, gradients: Sequence[Tensor | None], first_id: int = 0) -> Tensor:
-    """The backward pass for logits that `save` was given, whose first column is `first_id`."""
-    (logits,), upstream, options = saved(ctx, gradients)
-    gradient: Tensor = torch.ops.samedraw.score_backward(logits, *upstream, *options, first_id)
-    return gradient
+    first_id = None if options.group is None else output[-1]
+    save(ctx, [inputs[0], first_id], given, options, RowScores.first_of(output))
 
 
 def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    return logits_gradient(ctx, gradients), *[None] * (len(Given._fields + Options._fields) + 1)
+    (logits, first_id), upstream, options = saved(ctx, gradients)
+    gradient = torch.ops.samedraw.score_backward(logits, first_id, *upstream, *options)
+    return gradient, *[None] * len(Given._fields + Options._fields)
 
 
-def _score_backward(logits: Tensor, *arguments: Any) -> Tensor:
-    upstream, options, (first_id,) = split_arguments(Upstream, arguments)
-    return native.Gradient(upstream, options).of(logits, first_id)
+def _score_backward(logits: Tensor, first_id: Tensor | None, *arguments: Any) -> Tensor:
+    upstream, options, _ = split_arguments(Upstream, arguments)
+    return native.Gradient(upstream, options).of(logits, 0 if first_id is None else int(first_id))
 
 
 define(
-    f"score(Tensor logits, {GIVEN_AND_OPTIONS}, bool wait) -> {ROW_SCORES}",
+    f"score(Tensor logits, {GIVEN_AND_OPTIONS}) -> ({ROW_SCORES}, Tensor)",
     _score,
     _score_shapes,
     _save,
     _backward,
 )
 define(
-    f"score_backward(Tensor logits, {UPSTREAM_AND_OPTIONS}, int first_id) -> Tensor",
+    f"score_backward(Tensor logits, Tensor? first_id, {UPSTREAM_AND_OPTIONS}) -> Tensor",
     _score_backward,
     lambda logits, *_: logits.new_empty(logits.shape),
 )

@@ -1,26 +1,33 @@
-"""Reads what a caller gives beside the logits. For tensors, `torch.compile` can trace all of it."""
+"""Reads a call's arguments. For tensors, `torch.compile` can trace all of it."""
 
-import warnings
-from collections.abc import Sequence, Sized
-from itertools import chain, islice
-from numbers import Number
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
 from samedraw import _C
 from samedraw._brief import brief
-from samedraw.lists import CutKeptSet
-from samedraw.output import KeptSets
-from samedraw.params import SamplingParams
-from samedraw.runner import TokenIds
+from samedraw._tensors import integers, plain
+from samedraw.scoring.ids import Kept, Named, read_kept, read_named
 
-Kept = KeptSets | Tensor | NDArray[Any] | Sequence[Any]
-_USUAL_LIMIT = SamplingParams().max_kept_tokens
+EntropyOver = Literal["kept", "vocabulary"]
+OnNan = Literal["fail", "mask"]
+
+# Gathering a layer by hand would give each rank the gradient of its own batch alone.
+_FOR_A_LAYER = (
+    "under FSDP2, call score_hidden inside the forward of the module that holds the layer, where "
+    "it is whole and its gradient is reduced; for a tensor-parallel layer, pass to_local() to "
+    "dp.score_hidden"
+)
+_FOR_A_DTENSOR = {
+    "logits": "pass to_local() to dp.score if it is split by vocabulary, and otherwise to score",
+    "hidden": "pass to_local() with this rank's token_ids, or redistribute it to Replicate()",
+    "weight": _FOR_A_LAYER,
+    "bias": _FOR_A_LAYER,
+}
 
 
 class Given(NamedTuple):
@@ -28,90 +35,133 @@ class Given(NamedTuple):
 
     token_ids: Tensor
     temperatures: Tensor | None
+    named_ids: Tensor | None
+    """`[rows, k]`."""
     kept_ids: Tensor | None
     """The sets end to end."""
     kept_offsets: Tensor | None
     kept_cut: Tensor | None
     """Which sets were cut at `max_kept_tokens`."""
 
+    def num_named(self) -> int:
+        return 0 if self.named_ids is None else self.named_ids.shape[1]
+
 
 class Options(NamedTuple):
     """What is the same for all rows."""
 
     top_n: int
-    named_token_ids: list[int]
     raw_logits: bool
     vocab_size: int
+    entropy_over: str
+    on_nan: str
+    differentiable: bool
+    group: str | None
+    """The name of the group whose ranks share the vocabulary, if any do."""
 
 
-def plain(tensor: Any, name: str) -> Tensor:
-    """Return the tensor that holds the values, unless the gradient would not come back from it."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if is_compiling():
-        return tensor
-    inner: Tensor = _C.plain_tensor(tensor, name)
-    detaches = torch.is_grad_enabled() and tensor.requires_grad and not inner.requires_grad
-    return tensor if detaches else inner
-
-
-def read_options(top_n: int, named: TokenIds | None, raw_logits: bool, vocab_size: int) -> Options:
-    if is_compiling():
-        return Options(top_n, [] if named is None else list(named), raw_logits, vocab_size)
-    return Options(
-        _C.int32_from(top_n, "top_n"),
-        _C.token_ids_from(named, "named_token_ids"),
-        raw_logits,
-        _C.int32_from(vocab_size, "vocab_size"),
-    )
-
-
-def read_given(
-    rows: Tensor,
-    name: str,
+def read_call(
+    sources: dict[str, Tensor],
     token_ids: Tensor | Sequence[Any],
+    *,
     temperature: float | Tensor | None,
-    kept: Kept | None,
-    differentiable: bool,
-) -> Given:
-    """`rows` is the argument `name`: the logits or the hidden states."""
-    tokens = _integers(token_ids, "token_ids")
+    top_n: int,
+    named_token_ids: Named | None,
+    kept_token_ids: Kept | None,
+    entropy_over: str,
+    raw_logits: bool,
+    vocab_size: int | None,
+    on_nan: str,
+    differentiable: bool | None,
+    group: str | None = None,
+) -> tuple[dict[str, Tensor], Given, Options]:
+    """`sources` are the tensors that may get a gradient, by name. The first has the rows."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise RuntimeError("torch.jit.trace cannot record samedraw's scores: use torch.compile")
+    if differentiable is not False:
+        _refuse_other_derivatives(sources, temperature)
+    if differentiable is None:
+        differentiable = any(_gets_gradient(tensor) for tensor in sources.values())
+    _refuse_parts(sources, differentiable)
+    sources = {name: plain(tensor, name) for name, tensor in sources.items()}
+    if not differentiable:
+        sources = {name: tensor.detach() for name, tensor in sources.items()}
+
+    name, rows = next(iter(sources.items()))
+    tokens = integers(token_ids, "token_ids")
     shape = tokens.shape
     if rows.dim() == 0 or shape != rows.shape[:-1]:
         raise ValueError(
             f"token_ids has shape {list(shape)}, but {name} has shape {list(rows.shape)}; "
             f"they must agree except for the last dimension of {name}"
         )
-    learnt = isinstance(temperature, Tensor) and temperature.requires_grad
-    if learnt and differentiable and torch.is_grad_enabled():
-        raise ValueError("temperature requires a gradient, but would get none: detach it")
     temperatures = None if temperature is None else _temperatures(temperature, shape)
-    if kept is None:
-        return Given(tokens.reshape(-1), temperatures, None, None, None)
-    ids, offsets, cut = _kept_sets(kept, shape)
-    for count in len(offsets) - 1, len(cut):
-        if count != tokens.numel():
-            raise ValueError(
-                f"kept_token_ids has {count} sets, but there are {tokens.numel()} tokens"
+    named = None if named_token_ids is None else read_named(named_token_ids, shape)
+    ids = offsets = cut = None
+    if kept_token_ids is not None:
+        ids, offsets, cut = read_kept(kept_token_ids, shape)
+        # Autograd will not save a tensor from inference mode, and the compiler cannot tell one.
+        if differentiable and (is_compiling() or ids.is_inference() or offsets.is_inference()):
+            ids, offsets = torch.ops.samedraw.copy_sets(ids, offsets)
+
+    if vocab_size is None:
+        vocab_size = sources["weight"].shape[0] if "weight" in sources else rows.shape[-1]
+    options = Options(
+        top_n=_int32(top_n, "top_n"),
+        raw_logits=bool(raw_logits),
+        vocab_size=_int32(vocab_size, "vocab_size"),
+        entropy_over=_one_of(entropy_over, "entropy_over", "kept", "vocabulary"),
+        on_nan=_one_of(on_nan, "on_nan", "fail", "mask"),
+        differentiable=bool(differentiable),
+        group=group,
+    )
+    return sources, Given(tokens.reshape(-1), temperatures, named, ids, offsets, cut), options
+
+
+def _gets_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
+def _refuse_other_derivatives(sources: dict[str, Tensor], temperature: object) -> None:
+    if _gets_gradient(temperature):
+        raise ValueError("temperature requires a gradient, but would get none: detach it")
+    for name, value in (*sources.items(), ("temperature", temperature)):
+        if not isinstance(value, Tensor):
+            continue
+        if unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
+            raise NotImplementedError(
+                f"{name} has a forward-mode tangent, but scores have only a backward pass"
             )
-    return Given(tokens.reshape(-1), temperatures, ids, offsets, cut)
 
 
-def _integers(ids: Any, name: str) -> Tensor:
-    if isinstance(ids, Tensor):
-        tensor = plain(ids, name)
-    elif is_compiling():
-        tensor = torch.as_tensor(ids, device="cpu")
-    else:
-        try:
-            array = np.array(ids)
-            tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must be an array of integers: {error}") from None
-    dtype = tensor.dtype
-    if tensor.numel() and (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
-        raise TypeError(f"{name} must hold integers, got {dtype}")
-    return tensor
+def _refuse_parts(sources: dict[str, Any], differentiable: bool) -> None:
+    """Refuse a DTensor if this rank would have only a part of its values, or of its gradient."""
+    distributed = {name: one for name, one in sources.items() if hasattr(one, "device_mesh")}
+    for name, tensor in distributed.items():
+        mesh, placements = tensor.device_mesh, tensor.placements
+        spread = [one for i, one in enumerate(placements) if mesh.size(i) > 1]
+        # Nothing says that the ranks have the same hidden states unless those are a DTensor too.
+        own_batch = "hidden" in sources and "hidden" not in distributed
+        if not all(one.is_replicate() for one in spread):
+            part = "it"
+        elif spread and own_batch and differentiable and _gets_gradient(tensor):
+            part = "its gradient"
+        else:
+            continue
+        raise TypeError(
+            f"{name} is of type DTensor, with placements {placements}, so this rank has only a "
+            f"part of {part}: {_FOR_A_DTENSOR[name]}"
+        )
+
+
+def _int32(value: int, name: str) -> int:
+    return value if is_compiling() else _C.int32_from(value, name)
+
+
+def _one_of(value: str, name: str, first: str, second: str) -> str:
+    if not isinstance(value, str) or value not in (first, second):
+        raise ValueError(f"{name} must be {first!r} or {second!r}, got {brief(value)}")
+    return value
 
 
 def _temperatures(temperature: float | Tensor, shape: torch.Size) -> Tensor:
@@ -127,59 +177,3 @@ def _temperatures(temperature: float | Tensor, shape: torch.Size) -> Tensor:
             f"temperature must be a number, or a tensor that broadcasts to {list(shape)}, "
             f"got {brief(temperature)}"
         ) from None
-
-
-def _is_id(value: object) -> bool:
-    return isinstance(value, Number) or getattr(value, "ndim", None) == 0
-
-
-def _flattened(kept: Sequence[Any], shape: tuple[int, ...]) -> Sequence[Any]:
-    """Return a set for each token, from such a list or from lists nested like the tokens."""
-
-    def holds_sets(item: Any) -> bool:
-        return item is not None and any(not _is_id(one) for one in islice(item, 1))
-
-    if len(shape) < 2 or not any(map(holds_sets, kept)):
-        return kept
-    for depth, length in enumerate(shape):
-        groups = [kept] if depth == 0 else kept
-        if any(not isinstance(group, Sized) or len(group) != length for group in groups):
-            raise ValueError(f"kept_token_ids is nested, but not as token_ids is: {list(shape)}")
-        kept = list(chain.from_iterable(groups))
-    return kept
-
-
-def _kept_sets(kept: Kept, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor]:
-    name = "kept_token_ids"
-    if isinstance(kept, KeptSets):
-        offsets = _integers(kept.offsets, name)
-        return _integers(kept.token_ids, name).reshape(-1), offsets, plain(kept.overflow, name)
-    if isinstance(kept, Tensor) or (isinstance(kept, np.ndarray) and kept.dtype != object):
-        padded, count = _integers(kept, name), shape.numel()
-        if padded.dim() == 0 or (padded.shape[:-1] != shape and padded.shape[:-1] != (count,)):
-            raise ValueError(
-                f"{name} has shape {list(padded.shape)}, but must have that of token_ids, "
-                f"{list(shape)}, and one more dimension"
-            )
-        offsets = torch.arange(count + 1, device=padded.device) * padded.shape[-1]
-        return padded.reshape(-1), offsets, padded.new_zeros(count, dtype=torch.bool)
-    try:
-        sets = [() if one is None else one for one in _flattened(list(kept), shape)]
-        ids, sizes = list(chain.from_iterable(sets)), list(map(len, sets))
-    except TypeError:
-        raise TypeError(
-            f"{name} must hold a list of ids for each token, got {brief(kept)}"
-        ) from None
-    flat = _integers(ids, name)
-    if flat.dim() != 1:
-        raise ValueError(f"{name} is nested deeper than token_ids: {list(shape)}")
-    cut = np.array([isinstance(one, CutKeptSet) for one in sets], bool)
-    if max(sizes, default=0) == _USUAL_LIMIT and not cut.any() and not is_compiling():
-        # It cannot be refused, because `top_k` may have made it just as long.
-        warnings.warn(
-            f"{name} has a set of {_USUAL_LIMIT} ids, the default max_kept_tokens. If it is a copy "
-            "of one that was cut there (see kept_overflow), its logprob is wrong",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return flat, torch.from_numpy(np.cumsum([0, *sizes])), torch.from_numpy(cut)

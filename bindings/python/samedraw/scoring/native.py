@@ -9,15 +9,14 @@ from torch import Tensor
 from samedraw import _C
 from samedraw.runner import runner_options
 from samedraw.scoring.given import Given, Options
+from samedraw.scoring.ids import IGNORED, PADDING
 from samedraw.scoring.scores import RowScores
 
-IGNORED = -100
-PADDING = -1
+Rows = slice | Tensor
+"""Some of a call's rows: a range, or their indices."""
 ALL_ROWS = slice(None)
 _CPU = torch.device("cpu")
 _INT32 = torch.iinfo(torch.int32)
-_CUT = "was cut at max_kept_tokens"
-_EMPTY = f"is empty, as `return_padded` leaves one that {_CUT}"
 _Part = TypeVar("_Part", Tensor, Tensor | None)
 
 
@@ -26,80 +25,139 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def ready(given: Given, device: torch.device, wait: bool) -> Given:
-    """Check what is on the host, and have the rest on `device`. `wait` brings all to the host."""
+def taken(tensor: _Part, rows: Rows) -> _Part:
+    if tensor is None:
+        return None
+    if isinstance(rows, slice):
+        return tensor[rows]
+    return tensor.index_select(0, moved(rows, tensor.device))
 
-    def home(tensor: Tensor) -> torch.device:
-        return _CPU if wait or tensor.is_cpu else device
 
-    tokens, temperatures, kept_ids, offsets, cut = given
-    tokens = _narrow(_moved(tokens, home(tokens)), "token_ids")
-    if temperatures is not None:
-        temperatures = _moved(temperatures, home(temperatures))
-    if kept_ids is None or offsets is None or cut is None:
-        return Given(tokens, temperatures, None, None, None)
-    kept_ids = _narrow(_moved(kept_ids, home(kept_ids)), "kept_token_ids")
-    offsets = _moved(offsets, kept_ids.device, torch.int64)
-    if on_host(tokens) and on_host(kept_ids):
-        cut = cut.to(_CPU, torch.bool)
-        ids_before = torch.nn.functional.pad((kept_ids != PADDING).cumsum(0), (1, 0))
-        empty = ids_before[offsets.clamp(0, len(kept_ids))].diff() == 0
-        for problem, wrong in (_CUT, cut), (_EMPTY, empty):
-            if len(rows := (wrong & (tokens != IGNORED)).nonzero()):
-                raise ValueError(f"kept_token_ids: the set of token {int(rows[0])} {problem}")
-    else:
-        tokens = _moved(tokens, device)
-        tokens = tokens.masked_fill(_moved(cut, device, torch.bool) & (tokens != IGNORED), -1)
-    return Given(tokens, temperatures, kept_ids, offsets, None)
+def moved(tensor: _Part, device: torch.device, dtype: torch.dtype | None = None) -> _Part:
+    if tensor is None:
+        return None
+    return tensor.to(device, dtype, non_blocking=device != _CPU).resolve_neg().contiguous()
+
+
+class Sets(NamedTuple):
+    """Row r has the set `ids[starts[r]:ends[r]]`."""
+
+    ids: Tensor
+    starts: Tensor
+    ends: Tensor
+
+    @classmethod
+    def on(cls, device: torch.device, ids: Tensor, offsets: Tensor) -> "Sets":
+        offsets = moved(offsets, _CPU if offsets.is_cpu else device, torch.int64)
+        ids, starts, ends = cls(ids, offsets[:-1], offsets[1:]).take(ALL_ROWS)
+        ids = _narrow(moved(ids, device), "kept_token_ids")
+        return cls(ids, moved(starts, device), moved(ends, device))
+
+    def take(self, rows: Rows) -> "Sets":
+        """On the host this leaves out the ids before and after those rows' sets."""
+        starts, ends = taken(self.starts, rows), taken(self.ends, rows)
+        if not on_host(starts):
+            return Sets(self.ids, starts, ends)
+        if not len(starts):
+            return Sets(self.ids[:0], starts, ends)
+        first, last = max(int(starts.min()), 0), max(int(ends.max()), 0)
+        return Sets(self.ids[first:last], starts - first, ends - first)
+
+
+class Ready(NamedTuple):
+    """`Given`, as the extension reads it."""
+
+    token_ids: Tensor
+    temperatures: Tensor | None
+    named_ids: Tensor | None
+    sets: Sets | None
+
+    @classmethod
+    def of(cls, given: Given, device: torch.device, options: Options) -> "Ready":
+        """With a gradient, what is on a GPU stays there. The rest is checked on the host."""
+
+        def home(tensor: Tensor) -> torch.device:
+            return device if options.differentiable and not tensor.is_cpu else _CPU
+
+        tokens, temperatures, named, kept_ids, offsets, cut = given
+        tokens = _narrow(moved(tokens, home(tokens)), "token_ids")
+        if temperatures is not None:
+            temperatures = moved(temperatures, home(temperatures))
+        if named is not None:
+            named = _narrow(moved(named, home(named)), "named_token_ids")
+        if kept_ids is None or offsets is None:
+            return cls(tokens, temperatures, named, None)
+        if cut is not None:
+            cut = moved(cut, home(cut), torch.bool)
+            if on_host(cut) and on_host(tokens):
+                if len(rows := (cut & (tokens != IGNORED)).nonzero()):
+                    cause = f"the set of token {int(rows[0])} was cut at max_kept_tokens"
+                    raise ValueError(f"kept_token_ids: {cause}")
+            else:  # The kernel gives NaN for a token of -1.
+                tokens = moved(tokens, device)
+                tokens = tokens.masked_fill(moved(cut, device) & (tokens != IGNORED), -1)
+        return cls(tokens, temperatures, named, Sets.on(home(kept_ids), kept_ids, offsets))
+
+    def take(self, rows: Rows) -> "Ready":
+        tokens, temperatures, named, sets = self
+        return Ready(
+            taken(tokens, rows),
+            taken(temperatures, rows),
+            taken(named, rows),
+            None if sets is None else sets.take(rows),
+        )
 
 
 def score(
-    logits: Tensor,
-    given: Given,
-    options: Options,
-    rows: slice = ALL_ROWS,
-    *,
-    keep_stats: bool = False,
-    group: _C.Group | None = None,
+    logits: Tensor, ready: Ready, options: Options, group: _C.Group | None = None
 ) -> tuple[RowScores, int]:
-    """Score `rows` of what `ready` gave. Also return the id of the first column of `logits`."""
-    tokens, temperatures = given.token_ids[rows], _taken(given.temperatures, rows)
-    stats = torch.empty(
-        len(tokens), _C.row_stats_words * keep_stats, dtype=torch.int32, device=logits.device
+    """Also return the id of the first column of `logits`."""
+    tokens, temperatures, named, sets = ready
+    kept_ids, starts, ends = sets or (None, None, None)
+    stats, set_stats = (
+        torch.empty(len(tokens), words, dtype=torch.int32, device=logits.device)
+        for words in (_C.row_stats_words, 0 if sets is None else _C.set_stats_words)
     )
     scores, first_id = _C.score(
-        runner_options(options.vocab_size, device=logits.device),
+        runner_options(options.vocab_size, device=logits.device, on_nan=options.on_nan),
         _matrices(logits),
         tokens,
         temperatures,
-        given.kept_ids,
-        _offsets(given.kept_offsets, rows),
-        [part is not None and not on_host(part) for part in given[:3]],
+        named,
+        kept_ids,
+        starts,
+        ends,
+        [
+            part is not None and not on_host(part)
+            for part in (tokens, temperatures, named, kept_ids)
+        ],
         options.top_n,
-        options.named_token_ids,
         options.raw_logits,
-        stats if keep_stats else None,
+        options.entropy_over == "vocabulary",
+        stats,
+        None if sets is None else set_stats,
         group,
         logits.shape[-1],
     )
     ids, values = scores.array("ids"), scores.array("values")
 
     def others(table: Tensor, name: str) -> Tensor:
-        if not options.named_token_ids:
+        if named is None:
             return table[:, 1:]
-        shape = len(tokens), len(options.named_token_ids)
-        named = scores.array(name).view(shape) if len(tokens) else table.new_empty(shape)
-        return torch.cat([table[:, 1:], named], 1)
+        cells = scores.array(name) if named.numel() else table.new_empty(0)
+        return torch.cat([table[:, 1:], cells.view(named.shape)], 1)
 
     other_ids, other_values = others(ids, "named_ids"), others(values, "named_values")
     ranks, entropy = scores.array("ranks"), scores.array("entropy")
-    return RowScores(values[:, 0], ranks, entropy, other_ids, other_values, stats), first_id
+    rows = RowScores(values[:, 0], ranks, entropy, other_ids, other_values, stats, set_stats)
+    return rows, first_id
 
 
 class Upstream(NamedTuple):
     """What the forward pass saved, and the loss's gradients with respect to its results."""
 
     stats: Tensor
+    set_stats: Tensor
     kept_ids: Tensor | None
     kept_offsets: Tensor | None
     other_ids: Tensor
@@ -110,29 +168,34 @@ class Upstream(NamedTuple):
 
 
 class Gradient:
-    """Writes the gradient with respect to any rows and columns of the logits."""
+    """Writes the gradient with respect to any rows and columns of the logits.
 
-    def __init__(self, upstream: Upstream, options: Options) -> None:
+    Its own rows are `rows` of the call's.
+    """
+
+    def __init__(self, upstream: Upstream, options: Options, rows: Rows = ALL_ROWS) -> None:
         device = upstream.stats.device
         self._options = options
-        self._stats = upstream.stats.contiguous()
-        self._kept_ids = upstream.kept_ids
-        if self._kept_ids is not None:
-            self._kept_ids = _moved(_narrow(self._kept_ids, "kept_token_ids"), device)
-        self._kept_offsets = _moved(upstream.kept_offsets, device, torch.int64)
-        self._by_logprob = _moved(upstream.by_logprob, device)
-        self._by_entropy = _moved(upstream.by_entropy, device)
+        self._stats = moved(taken(upstream.stats, rows), device)
+        self._set_stats = self._sets = None
+        if upstream.kept_ids is not None and upstream.kept_offsets is not None:
+            self._set_stats = moved(taken(upstream.set_stats, rows), device)
+            self._sets = Sets.on(device, upstream.kept_ids, upstream.kept_offsets).take(rows)
+        self._by_logprob = moved(taken(upstream.by_logprob, rows), device)
+        self._by_entropy = moved(taken(upstream.by_entropy, rows), device)
         self._others: tuple[Tensor, Tensor, Tensor] | None = None
         if upstream.by_others is not None and upstream.by_others.numel():
-            # A value of -inf, or of an invalid row, does not depend on the logits.
-            constant = upstream.other_values == -torch.inf
-            ids, order = upstream.other_ids.masked_fill(constant, PADDING).sort(stable=True)
-            by_others = upstream.by_others.masked_fill(constant, 0).gather(1, order)
+            ids, values = taken(upstream.other_ids, rows), taken(upstream.other_values, rows)
+            # Neither padding nor a value of -inf depends on the logits.
+            constant = (ids == PADDING) | (values == -torch.inf)
+            ids, order = ids.masked_fill(constant, PADDING).sort(stable=True)
+            by_others = taken(upstream.by_others, rows).masked_fill(constant, 0).gather(1, order)
             self._others = ids.contiguous(), by_others.contiguous(), by_others.sum(1)
 
     def of(self, logits: Tensor, first_id: int, rows: slice = ALL_ROWS) -> Tensor:
         out = logits.new_empty(logits.shape)
-        ids, by_others, total = (_taken(part, rows) for part in self._others or [None] * 3)
+        ids, by_others, total = (taken(part, rows) for part in self._others or [None] * 3)
+        kept_ids, starts, ends = (None,) * 3 if self._sets is None else self._sets.take(rows)
         _C.score_gradient(
             runner_options(self._options.vocab_size, device=logits.device),
             _matrices(logits),
@@ -140,11 +203,14 @@ class Gradient:
             logits.shape[-1],
             out,
             self._stats[rows],
-            self._kept_ids,
-            _offsets(self._kept_offsets, rows),
+            taken(self._set_stats, rows),
+            kept_ids,
+            starts,
+            ends,
             self._options.raw_logits,
-            _taken(self._by_logprob, rows),
-            _taken(self._by_entropy, rows),
+            self._options.entropy_over == "vocabulary",
+            taken(self._by_logprob, rows),
+            taken(self._by_entropy, rows),
             0 if ids is None else ids.shape[1],
             ids,
             by_others,
@@ -161,28 +227,14 @@ def _matrices(logits: Tensor) -> list[Tensor]:
         return [matrix for part in logits for matrix in _matrices(part)]
 
 
-def _moved(tensor: _Part, device: torch.device, dtype: torch.dtype | None = None) -> _Part:
-    if tensor is None:
-        return None
-    moved = tensor.to(device, dtype, non_blocking=device != _CPU)
-    return moved.resolve_neg().contiguous()
-
-
 def _narrow(ids: Tensor, name: str) -> Tensor:
     if ids.dtype == torch.int32:
         return ids
-    if not on_host(ids):  # clamped, so that an id outside the vocabulary does not wrap into it
+    if not on_host(ids) or not ids.numel():
+        # Clamped, so that an id outside the vocabulary does not wrap into it.
         return ids.long().clamp(_INT32.min, _INT32.max).int()
-    array = ids.numpy() if len(ids) else np.empty(0, np.int32)
+    array = ids.numpy()
     narrow = array.astype(np.int32)
     if (wrong := array[narrow != array]).size:
         raise ValueError(f"{name} has token id {wrong[0]}, which is outside the vocabulary")
     return torch.from_numpy(narrow)
-
-
-def _taken(tensor: Tensor | None, rows: slice) -> Tensor | None:
-    return None if tensor is None else tensor[rows]
-
-
-def _offsets(offsets: Tensor | None, rows: slice) -> Tensor | None:
-    return _taken(offsets, slice(rows.start, None if rows.stop is None else rows.stop + 1))

@@ -12,16 +12,19 @@ from samedraw.scoring.native import Upstream
 from samedraw.scoring.scores import RowScores
 
 # An operator's arguments cannot be tuples, so these list the fields of the types of their names.
-_OPTIONS = "int top_n, int[] named_token_ids, bool raw_logits, SymInt vocab_size"
+_OPTIONS = (
+    "int top_n, bool raw_logits, SymInt vocab_size, str entropy_over, str on_nan, "
+    "bool differentiable, str? group"
+)
 GIVEN_AND_OPTIONS = (
-    "Tensor token_ids, Tensor? temperatures, Tensor? kept_ids, Tensor? kept_offsets, "
-    f"Tensor? kept_cut, {_OPTIONS}"
+    "Tensor token_ids, Tensor? temperatures, Tensor? named_ids, Tensor? kept_ids, "
+    f"Tensor? kept_offsets, Tensor? kept_cut, {_OPTIONS}"
 )
 UPSTREAM_AND_OPTIONS = (
-    "Tensor stats, Tensor? kept_ids, Tensor? kept_offsets, Tensor other_ids, Tensor other_values, "
-    f"Tensor? by_logprob, Tensor? by_entropy, Tensor? by_others, {_OPTIONS}"
+    "Tensor stats, Tensor set_stats, Tensor? kept_ids, Tensor? kept_offsets, Tensor other_ids, "
+    f"Tensor other_values, Tensor? by_logprob, Tensor? by_entropy, Tensor? by_others, {_OPTIONS}"
 )
-ROW_SCORES = f"({', '.join(['Tensor'] * len(RowScores._fields))})"
+ROW_SCORES = ", ".join(["Tensor"] * len(RowScores._fields))
 
 _Tensors = TypeVar("_Tensors", Given, Upstream)
 
@@ -55,47 +58,58 @@ def split_arguments(
     return kind(*arguments[:middle]), Options(*arguments[middle:end]), arguments[end:]
 
 
-def own_memory(scores: RowScores) -> tuple[Tensor, ...]:
-    """An operator's results may not be views of one block."""
-    *views, stats = scores
-    return *(view.clone(memory_format=torch.contiguous_format) for view in views), stats
+def host_number(number: int) -> Tensor:
+    """A number as an operator's result, which its backward pass can read without a wait."""
+    return torch.full((), number, dtype=torch.int64, device="cpu")
 
 
-def empty_scores(like: Tensor, given: Given, options: Options) -> tuple[Tensor, ...]:
+def empty_scores(like: Tensor, given: Given, options: Options) -> RowScores:
     def empty(dtype: torch.dtype, *columns: int) -> Tensor:
         return like.new_empty((given.token_ids.shape[0], *columns), dtype=dtype)
 
     top_n = torch.sym_min(options.top_n, options.vocab_size)  # type: ignore[no-untyped-call]
-    others = top_n + len(options.named_token_ids)
-    return (
-        empty(torch.float32),
-        empty(torch.int32),
-        empty(torch.float32),
-        empty(torch.int32, others),
-        empty(torch.float32, others),
-        empty(torch.int32, _C.row_stats_words),
+    others = top_n + given.num_named()
+    return RowScores(
+        logprobs=empty(torch.float32),
+        ranks=empty(torch.int32),
+        entropy=empty(torch.float32),
+        other_ids=empty(torch.int32, others),
+        other_values=empty(torch.float32, others),
+        stats=empty(torch.int32, _C.row_stats_words),
+        set_stats=empty(torch.int32, 0 if given.kept_ids is None else _C.set_stats_words),
     )
 
 
 def save(
-    ctx: Any, sources: Sequence[Tensor | None], given: Given, options: Options, scores: RowScores
+    ctx: Any, tensors: Sequence[Tensor | None], given: Given, options: Options, scores: RowScores
 ) -> None:
-    """Keep what `saved` returns. `sources` are the tensors that get a gradient."""
+    """Keep what `saved` returns: the operator's own `tensors`, and what every gradient needs."""
     ctx.options = options
     ctx.set_materialize_grads(False)
-    # A rollout often runs in inference mode, whose tensors autograd will not save.
-    kept = (
-        part.clone() if part is not None and part.is_inference() else part
-        for part in (given.kept_ids, given.kept_offsets)
-    )
-    ctx.save_for_backward(*sources, scores.stats, *kept, scores.other_ids, scores.other_values)
+    sets, others = (given.kept_ids, given.kept_offsets), (scores.other_ids, scores.other_values)
+    ctx.save_for_backward(*tensors, scores.stats, scores.set_stats, *sets, *others)
 
 
 def saved(ctx: Any, gradients: Sequence[Any]) -> tuple[Sequence[Any], Upstream, Options]:
-    """`gradients` has one for each of `RowScores`."""
-    *sources, stats, kept_ids, offsets, ids, values = ctx.saved_tensors
-    by = RowScores(*gradients)
+    """`gradients` has one for each of the operator's results."""
+    *tensors, stats, set_stats, kept_ids, offsets, ids, values = ctx.saved_tensors
+    by = RowScores.first_of(gradients)
     upstream = Upstream(
-        stats, kept_ids, offsets, ids, values, by.logprobs, by.entropy, by.other_values
+        stats, set_stats, kept_ids, offsets, ids, values, by.logprobs, by.entropy, by.other_values
     )
-    return sources, upstream, ctx.options
+    return tensors, upstream, ctx.options
+
+
+def _empty_sets(ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    return ids.new_empty(ids.shape), offsets.new_empty(offsets.shape)
+
+
+def _copy_sets(ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The compiler would drop a plain clone. Nothing reads the room after the last set."""
+    used = slice(max(int(offsets[-1]), 0) if offsets.is_cpu else None)
+    own_ids, own_offsets = _empty_sets(ids, offsets)
+    own_ids[used] = ids[used]
+    return own_ids, own_offsets.copy_(offsets)
+
+
+define("copy_sets(Tensor ids, Tensor offsets) -> (Tensor, Tensor)", _copy_sets, _empty_sets)

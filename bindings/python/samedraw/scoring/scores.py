@@ -20,7 +20,7 @@ class Scores(NamedTuple):
     top_logprobs: Tensor | None
     """Their logprobs."""
     named_logprobs: Tensor | None
-    """The logprobs of `named_token_ids`."""
+    """The logprobs of `named_token_ids`, with 0 for padding and for a token of -100."""
 
 
 class RowScores(NamedTuple):
@@ -34,6 +34,13 @@ class RowScores(NamedTuple):
     other_values: Tensor
     stats: Tensor
     """The few numbers that the gradient needs of each row."""
+    set_stats: Tensor
+    """Those that it also needs if there are kept sets. Otherwise this has no columns."""
+
+    @classmethod
+    def first_of(cls, results: Sequence[Tensor]) -> "RowScores":
+        """An operator returns these, and then what else its backward pass needs."""
+        return cls(*results[: len(cls._fields)])
 
     def shaped(self, shape: Sequence[int], num_named: int) -> Scores:
         def columns(tensor: Tensor, start: int, count: int) -> Tensor | None:

@@ -128,14 +128,10 @@ def _with_ending(
 
 
 def _named_in_prompt(params: vllm.SamplingParams) -> dict[str, Any]:
-    """vLLM has a list of ids for each place, and counts from the row before the scored token."""
-    lists = {tuple(map(int, row)) for row in params.prompt_logprob_token_ids}
-    start = params.prompt_logprob_start or 0
-    if len(lists) > 1:
-        raise ParameterError("prompt_logprob_token_ids must have the same ids in every row")
+    """vLLM counts the start from the row before the scored token."""
+    ids, start = params.prompt_logprob_token_ids, params.prompt_logprob_start or 0
     if start and params.prompt_logprobs is not None:
         raise ParameterError("prompt_logprob_start cannot be combined with prompt_logprobs")
-    ids = next(iter(lists), None)
     return {"prompt_logprob_token_ids": ids, "prompt_logprob_start": start and start + 1}
 
 

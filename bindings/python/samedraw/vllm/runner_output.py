@@ -98,10 +98,11 @@ def _masks(entries: Sequence[Sequence[TokenLogprobs]]) -> Any:
 def _add_prompt(
     result: ModelRunnerOutput, req_id: str, scores: Sequence[TokenLogprobs | None]
 ) -> None:
-    named = [[value for _, value in entry.named] for entry in scores if entry and entry.named]
-    if named:
+    named = [[value for _, value in entry.named] for entry in scores if entry]
+    if width := max(map(len, named), default=0):
         _require("prompt_token_id_logprobs_dict", "prompt_logprob_token_ids")
-        result.prompt_token_id_logprobs_dict[req_id] = torch.tensor(named, dtype=torch.float32)
-    if not named or any(entry and entry.top for entry in scores):
+        rows = [row + [-math.inf] * (width - len(row)) for row in named]
+        result.prompt_token_id_logprobs_dict[req_id] = torch.tensor(rows, dtype=torch.float32)
+    if not width or any(entry and entry.top for entry in scores):
         table = _table(scores, named_first=False)
         result.prompt_logprobs_dict[req_id] = LogprobsTensors(*map(torch.from_numpy, table))
