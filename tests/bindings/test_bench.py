@@ -93,6 +93,13 @@ def test_the_suites_that_score_compare_samedraw_with_pytorch(capsys):
         assert "log_softmax" in theirs
 
 
+def test_the_suite_of_ranks_reports_the_memory_of_one_and_of_two(capsys):
+    assert main(["bench", "hidden-ranks", "--score-rows", "2", "--hidden-size", "8", "--json"]) == 0
+    table = Table(**json.loads(capsys.readouterr().out)["suites"]["hidden-ranks"])
+    assert table.column("ranks") == ["1", "2"]
+    assert min(table.column("MiB added on each")) > 0
+
+
 def test_the_growth_suite_has_every_parameter():
     assert {name for case in CASES.values() for name in case.fields(100)} == set(FIELDS)
 

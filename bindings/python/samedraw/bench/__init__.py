@@ -15,4 +15,5 @@ SUITES = {
     "score": "samedraw.bench.scoring:scoring",
     "gradient": "samedraw.bench.scoring:gradient",
     "hidden": "samedraw.bench.scoring:hidden",
+    "hidden-ranks": "samedraw.bench.scoring:hidden_on_ranks",
 }

@@ -6,18 +6,23 @@ import importlib.util
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from samedraw import dp
 from samedraw.bench.report import Cell, Table
 from samedraw.bench.timing import micros
 from samedraw.bench.workloads import make_logits
+from samedraw.dp.launch import LocalRanks, Rank
 from samedraw.scoring import score, score_hidden
 
 VOCAB_SIZE = 151_936
 # PyTorch's path holds 22 bytes for each logit, so it cannot take as many rows as the others.
 MOST_GRADIENT_ROWS = 512
+# As many ids as top-k distillation names at each position.
+NAMED_IDS = 64
 
 Way = Callable[[], object]
 Pair = tuple[Tensor, Tensor]
@@ -59,8 +64,15 @@ def _rollout(count: int) -> Pair:
     return logits, tokens[:, 0]
 
 
+def _from_trl(name: str) -> Callable[..., Any] | None:
+    if not importlib.util.find_spec("trl"):
+        return None
+    function: Callable[..., Any] = getattr(importlib.import_module("trl.trainer.utils"), name)
+    return function
+
+
 def scoring(args: argparse.Namespace) -> Table:
-    """`score` against log_softmax and gather."""
+    """`score` against log_softmax and gather, and against TRL."""
     logits, tokens = _rollout(args.score_rows)
 
     def by_torch(dtype: torch.dtype) -> Way:
@@ -71,6 +83,8 @@ def scoring(args: argparse.Namespace) -> Table:
         "log_softmax in fp32, and gather": by_torch(torch.float32),
         "log_softmax in bf16, and gather": by_torch(torch.bfloat16),
     }
+    if by_trl := _from_trl("selective_log_softmax"):
+        ways["TRL, in bf16"] = lambda: by_trl(logits, tokens)
     title = f"Scoring {len(logits):,} rows of {VOCAB_SIZE:,} bf16 logits"
     return _compare(title, ways, len(logits), 3)
 
@@ -88,34 +102,50 @@ def gradient(args: argparse.Namespace) -> Table:
     """Logprobs and entropy, forward and backward, against PyTorch and TRL."""
     logits, tokens = _rollout(min(args.score_rows, MOST_GRADIENT_ROWS))
     logits.requires_grad_()
+    likeliest = logits.detach().topk(NAMED_IDS).indices
 
-    def by_samedraw() -> Pair:
-        scores = score(logits, tokens, differentiable=True)
-        return scores.logprobs, scores.entropy
+    def by_samedraw(named: Tensor | None = None) -> list[Tensor]:
+        scores = score(logits, tokens, named_token_ids=named)
+        parts = scores.logprobs, scores.entropy, scores.named_logprobs
+        return [part for part in parts if part is not None]
 
-    forwards = {
+    forwards: dict[str, Callable[[], Sequence[Tensor]]] = {
         "samedraw.score": by_samedraw,
         "log_softmax in fp32": lambda: _in_fp32(logits, tokens),
     }
-    if importlib.util.find_spec("trl"):
-        by_trl = importlib.import_module("trl.trainer.utils").selective_log_softmax_and_entropy
+    if by_trl := _from_trl("selective_log_softmax_and_entropy"):
         forwards["TRL, in bf16"] = lambda: by_trl(logits, tokens)
+    forwards[f"samedraw.score, with {NAMED_IDS} ids a row"] = lambda: by_samedraw(likeliest)
     ways = {name: _both_passes(forward, [logits]) for name, forward in forwards.items()}
     title = (
         f"Logprobs, entropy and their gradient for {len(logits):,} rows of {VOCAB_SIZE:,} bf16 "
         "logits. Memory is beyond the logits and their gradient"
     )
-    return _compare(title, ways, len(logits), 3, logits.nbytes / 2**20)
+    return _compare(title, ways, len(logits), 5, logits.nbytes / 2**20)
+
+
+def _layer(args: argparse.Namespace, columns: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Hidden states, so many rows of an output layer, and tokens of the whole vocabulary."""
+    random, dtype = torch.Generator().manual_seed(0), getattr(torch, args.hidden_dtype)
+    states = torch.randn(args.score_rows, args.hidden_size, generator=random).to(dtype)
+    tokens = torch.randint(VOCAB_SIZE, [args.score_rows], generator=random)
+    weight = torch.randn(columns, args.hidden_size, generator=random)
+    weight = weight.mul_(3 / args.hidden_size**0.5).to(dtype)
+    return states.requires_grad_(), weight.requires_grad_(), tokens
+
+
+def _layer_title(args: argparse.Namespace) -> str:
+    return (
+        f"Logprobs and their gradients for {args.score_rows:,} hidden states of "
+        f"{args.hidden_size:,} {args.hidden_dtype} values, and a vocabulary of {VOCAB_SIZE:,}. "
+        "Memory includes the gradients"
+    )
 
 
 def hidden(args: argparse.Namespace) -> Table:
     """`score_hidden` against an output layer and log_softmax, forward and backward."""
-    random, count = torch.Generator().manual_seed(0), args.score_rows
-    dtype = getattr(torch, args.hidden_dtype)
-    states = torch.randn(count, args.hidden_size, generator=random).to(dtype)
-    weight = torch.randn(VOCAB_SIZE, args.hidden_size, generator=random)
-    weight = weight.mul_(3 / args.hidden_size**0.5).to(dtype)
-    tokens = torch.randint(VOCAB_SIZE, [count], generator=random)
+    states, weight, tokens = _layer(args, VOCAB_SIZE)
+    half = tokens.masked_fill(torch.arange(len(tokens)) % 2 == 1, -100)
 
     def plain() -> list[Tensor]:
         logprobs = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
@@ -124,12 +154,38 @@ def hidden(args: argparse.Namespace) -> Table:
     forwards = {
         "samedraw.score_hidden": lambda: [score_hidden(states, weight, tokens).logprobs],
         "linear, and log_softmax in fp32": plain,
+        "samedraw.score_hidden, half ignored": lambda: [
+            score_hidden(states, weight, half).logprobs
+        ],
     }
-    sources = [states.requires_grad_(), weight.requires_grad_()]
-    ways = {name: _both_passes(forward, sources) for name, forward in forwards.items()}
-    title = (
-        f"Logprobs and their gradients for {count:,} hidden states of {args.hidden_size:,} "
-        f"{args.hidden_dtype} values, and a vocabulary of {VOCAB_SIZE:,}. "
-        "Memory includes the gradients"
+    ways = {name: _both_passes(forward, [states, weight]) for name, forward in forwards.items()}
+    return _compare(_layer_title(args), ways, len(tokens), 1)
+
+
+def _peak_on_a_rank(rank: Rank, args: argparse.Namespace) -> float | None:
+    rank.join_group("gloo")
+    torch.set_num_threads(1)
+    states, weight, tokens = _layer(args, VOCAB_SIZE // rank.size)
+
+    def forward() -> list[Tensor]:
+        return [dp.score_hidden(states, weight, tokens, vocab_size=VOCAB_SIZE).logprobs]
+
+    return _measure(_both_passes(forward, [states, weight]))[1]
+
+
+def hidden_on_ranks(args: argparse.Namespace) -> Table:
+    """The memory that `dp.score_hidden` takes on each rank, when one and two share the layer."""
+    layer = {name: getattr(args, name) for name in ("score_rows", "hidden_size", "hidden_dtype")}
+    peaks = {}
+    for size in 1, 2:
+        with LocalRanks(size) as ranks:
+            ranks.call(_peak_on_a_rank, argparse.Namespace(**layer))
+            measured = [peak for peak in ranks.results() if peak is not None]
+        peaks[size] = max(measured, default=None)
+    rows: list[list[Cell]] = [
+        [str(size), peak, peak / peaks[1] if peak and peaks[1] else None]
+        for size, peak in peaks.items()
+    ]
+    return Table(
+        _layer_title(args), ["ranks", "MiB added on each", "as a share of one rank's"], rows
     )
-    return _compare(title, ways, count, 1)
