@@ -2,6 +2,7 @@
 
 import os
 
+import cpu_seeds
 import cpu_speculation
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -15,6 +16,7 @@ bootstrap._resolve_dist_init_method = lambda dist_port: (
 )
 # Data-parallel attention asks every CPU backend for this, and only the compiled ones have it.
 TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _self: 1
+cpu_seeds.install()
 cpu_speculation.install()
 
 if __name__ == "__main__":
