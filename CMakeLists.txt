@@ -54,6 +54,7 @@ add_library(samedraw STATIC
   runner/controls.cpp
   runner/footprint.cpp
   runner/lists.cpp
+  runner/locked_runner.cpp
   runner/output.cpp
   runner/packing.cpp
   runner/padding.cpp

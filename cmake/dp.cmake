@@ -1,6 +1,7 @@
 # Data parallelism. The c10d collective is a header, so it needs nothing here.
 
 target_sources(samedraw PRIVATE
+  dp/call_agreement.cpp
   dp/group.cpp
   dp/header.cpp
   dp/merged_batch.cpp
@@ -8,14 +9,13 @@ target_sources(samedraw PRIVATE
   dp/outputs.cpp
   dp/prompt_scores.cpp
   dp/rank_rows.cpp
-  dp/replica_batch.cpp
-  dp/replica_stepper.cpp
   dp/request_wire.cpp
   dp/score.cpp
   dp/sharded_batch.cpp
   dp/sharded_runner.cpp
   dp/sharded_start.cpp
-  dp/sharded_step.cpp)
+  dp/sharded_stepper.cpp
+  dp/step_messages.cpp)
 set_source_files_properties(dp/group.cpp PROPERTIES
   COMPILE_DEFINITIONS SAMEDRAW_VERSION="${PROJECT_VERSION}")
 

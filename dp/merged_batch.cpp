@@ -5,7 +5,6 @@
 #include "dp/merged_changes.h"
 #include "dp/round.h"
 #include "runner/checks.h"
-#include "runner/parts.h"
 #include "samedraw/limits.h"
 
 namespace samedraw::dp {
@@ -62,10 +61,9 @@ struct Outline {
         own.highest_draft = std::max<std::uint64_t>(own.highest_draft, id);
     }
     if (runner == nullptr) return own;
-    RunnerParts::with(*runner, [&](const RunnerParts& parts) {
-      own.vocab_size = parts.config.vocab_size;
-      for (const std::string_view id : parts.requests.ids()) own.id_balance -= hash(id);
-    });
+    const LockedRunner locked(*runner);
+    own.vocab_size = locked.config().vocab_size;
+    for (const std::string_view id : locked.ids()) own.id_balance -= hash(id);
     return own;
   }
 };
@@ -173,11 +171,10 @@ std::optional<MergedBatch> gather_requests(Group& group, Runner* runner, const R
       Reader reader(ByteSpan(payloads[rank].host).subspan(sizeof(Outline)), subject);
       steps[rank] = read_step(reader);
     }
-    RunnerParts::with(*runner, [&](const RunnerParts& parts) {
-      MergedChanges changes(parts, steps, on_error);
-      batch = lay_out(steps, changes.errors(), stride, parts.config.vocab_size);
-      changes.apply();
-    });
+    LockedRunner locked(*runner);
+    MergedChanges changes(locked, steps, on_error);
+    batch = lay_out(steps, changes.errors(), stride, locked.config().vocab_size);
+    changes.apply();
   };
   if (on_error == OnError::raise && !cannot_fail(outlines, vocab_size)) {
     group.exchange("the end of gather_requests", [&](Round& /*round*/) { merge(); });

@@ -4,7 +4,7 @@
 
 namespace samedraw::dp {
 
-MergedChanges::MergedChanges(const RunnerParts& runner, std::span<const ReceivedStep> steps,
+MergedChanges::MergedChanges(LockedRunner& runner, std::span<const ReceivedStep> steps,
                              OnError on_error)
     : runner_(runner), on_error_(on_error), errors_(steps.size()) {
   for (const auto phase : {&MergedChanges::remove, &MergedChanges::add, &MergedChanges::list}) {
@@ -34,17 +34,17 @@ void MergedChanges::add(std::size_t rank, const RankStep& step) {
     const std::string& id = request.req_id;
     errors_[rank].erase(id);  // An arrival starts afresh, whatever became of an earlier one.
     attempt(rank, id, [&] {
-      const auto size = runner_.requests.size() - std::ssize(removed_) + std::ssize(arrivals_);
-      check_new(id, contains(id), static_cast<int>(size), runner_.config);
+      const auto size = runner_.size() - std::ssize(removed_) + arrivals_;
+      check_new(id, contains(id), static_cast<int>(size), runner_.config());
       try {
-        arrivals_.push_back(runner_.requests.build(id, request.prompt_token_ids, request.params,
-                                                   request.output_token_ids, {}));
+        runner_.build(id, request.prompt_token_ids, request.params, request.output_token_ids);
       } catch (const std::invalid_argument& error) {
         refuse_as(error_type_of(error), cannot_add(id, error.what()));
       } catch (const std::exception& error) {
         throw std::runtime_error(escape_nuls(cannot_add(id, error.what())));
       }
       changed_[id] = true;
+      ++arrivals_;
     });
   }
 }
@@ -57,7 +57,7 @@ void MergedChanges::list(std::size_t rank, const RankStep& step) {
       if (!contains(*id)) refuse_unknown(*id);
       if (!listed_.insert(*id).second) refuse("request '", *id, "' is repeated in req_ids");
       if (i < step.draft_token_ids.size())
-        check_token_ids("draft_token_ids", step.draft_token_ids[i], runner_.config.vocab_size);
+        check_token_ids("draft_token_ids", step.draft_token_ids[i], runner_.config().vocab_size);
     });
   }
 }
@@ -80,7 +80,7 @@ void MergedChanges::attempt(std::size_t rank, std::string_view id,
 
 bool MergedChanges::contains(std::string_view id) const {
   const auto found = changed_.find(id);
-  return found == changed_.end() ? runner_.requests.contains(id) : found->second;
+  return found == changed_.end() ? runner_.contains(id) : found->second;
 }
 
 }  // namespace samedraw::dp

@@ -5,18 +5,18 @@
 #include <unordered_set>
 
 #include "dp/request_wire.h"
-#include "runner/parts.h"
+#include "runner/locked_runner.h"
 
 namespace samedraw::dp {
 
 class MergedChanges {
  public:
   // Checks the steps, which are by rank, and takes the arrivals' memory. No request changes.
-  MergedChanges(const RunnerParts& runner, std::span<const ReceivedStep> steps, OnError on_error);
+  MergedChanges(LockedRunner& runner, std::span<const ReceivedStep> steps, OnError on_error);
 
   // By rank, the requests that `OnError::fail` has failed.
   [[nodiscard]] std::span<const RequestErrors> errors() const { return errors_; }
-  void apply() { runner_.requests.replace(removed_, arrivals_); }
+  void apply() { runner_.replace(removed_); }
 
  private:
   void remove(std::size_t rank, const RankStep& step);
@@ -28,11 +28,11 @@ class MergedChanges {
   // Once the changes so far are applied.
   [[nodiscard]] bool contains(std::string_view id) const;
 
-  const RunnerParts& runner_;
+  LockedRunner& runner_;
   OnError on_error_;
   std::vector<RequestErrors> errors_;
   std::vector<std::string_view> removed_;
-  std::vector<RequestTable::Arrival> arrivals_;
+  int arrivals_ = 0;
   std::unordered_map<std::string_view, bool> changed_;
   std::unordered_set<std::string_view> listed_;
 };

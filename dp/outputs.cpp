@@ -129,6 +129,15 @@ std::vector<Output> take_apart(const std::shared_ptr<Backend>& backend, const Ou
   return parts;
 }
 
+// The output that each rank sent in a round.
+std::vector<Output> unpack_all(const Group& group, std::span<const Payload> payloads) {
+  std::vector<Output> parts;
+  for (const Payload& payload : payloads) {
+    parts.push_back(unpack(payload, group.backend(), output_from(parts.size())));
+  }
+  return parts;
+}
+
 }  // namespace
 
 Output merge(std::span<const Output> parts, void* stream) {
@@ -144,14 +153,6 @@ std::vector<Output> split(const Output& output, const ReqIdsPerRank& req_ids_per
   const std::shared_ptr<Backend> backend = backend_beside(output, stream);
   const TrimGuard trim(*backend);
   return take_apart(backend, output, req_ids_per_rank);
-}
-
-std::vector<Output> unpack_all(const Group& group, std::span<const Payload> payloads) {
-  std::vector<Output> parts;
-  for (const Payload& payload : payloads) {
-    parts.push_back(unpack(payload, group.backend(), output_from(parts.size())));
-  }
-  return parts;
 }
 
 std::optional<Output> gather(Group& group, const Output& output, std::optional<int> dst) {

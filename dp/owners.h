@@ -1,4 +1,4 @@
-// Which rank samples each request, and with what seed. Ranks that make the same calls reach the
+// Which rank samples each request. Ranks that make the same calls reach the
 // same answers.
 #pragma once
 
@@ -17,33 +17,24 @@ class Owners {
  public:
   explicit Owners(int ranks) : loads_(ranks) {}
 
-  // The lowest of the ranks with the fewest requests.
-  [[nodiscard]] int next() const {
+  // It goes to the lowest of the ranks with the fewest requests.
+  void add(std::string_view id) {
     const std::scoped_lock lock(mutex_);
-    return static_cast<int>(std::min_element(loads_.begin(), loads_.end()) - loads_.begin());
-  }
-
-  void add(std::string_view id, int rank, std::uint64_t seed) {
-    const std::scoped_lock lock(mutex_);
-    owners_.emplace(id, Record{rank, seed});
-    ++loads_[rank];
+    const auto least = std::ranges::min_element(loads_);
+    owners_.emplace(id, least - loads_.begin());
+    ++*least;
   }
 
   void remove(std::string_view id) {
     const std::scoped_lock lock(mutex_);
     const auto found = find(id);
-    --loads_[found->second.rank];
+    --loads_[found->second];
     owners_.erase(found);
   }
 
   [[nodiscard]] int of(std::string_view id) const {
     const std::scoped_lock lock(mutex_);
-    return find(id)->second.rank;
-  }
-
-  [[nodiscard]] std::uint64_t seed_of(std::string_view id) const {
-    const std::scoped_lock lock(mutex_);
-    return find(id)->second.seed;
+    return find(id)->second;
   }
 
   [[nodiscard]] bool contains(std::string_view id) const {
@@ -57,11 +48,7 @@ class Owners {
   }
 
  private:
-  struct Record {
-    int rank;
-    std::uint64_t seed;
-  };
-  using Map = std::map<std::string, Record, std::less<>>;
+  using Map = std::map<std::string, int, std::less<>>;
 
   [[nodiscard]] Map::const_iterator find(std::string_view id) const {
     const auto found = owners_.find(id);

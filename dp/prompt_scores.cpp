@@ -1,7 +1,7 @@
 #include "dp/prompt_scores.h"
 
 #include "runner/checks.h"
-#include "runner/parts.h"
+#include "runner/locked_runner.h"
 #include "sampling/jobs/columns.h"
 
 namespace samedraw::dp {
@@ -14,8 +14,7 @@ struct Cells {
   bool token_ids;
 };
 
-std::vector<Cells> cells_of(StoredRequest& request, int start, std::int64_t rows) {
-  const std::optional<ScoreJob> job = request.prompt_job({.rows = rows}, start);
+std::vector<Cells> cells_of(const std::optional<ScoreJob>& job) {
   std::vector<Cells> cells;
   if (!job) return cells;
   const Place end = job->place.after(job->logits.rows, job->report, job->vocab_size);
@@ -37,10 +36,6 @@ std::size_t bytes_of(std::span<const Cells> arrays) {
   return bytes;
 }
 
-StoredRequest& request_of(const RunnerParts& parts, std::string_view req_id) {
-  return parts.requests.record(parts.requests.slot_of(req_id))->request;
-}
-
 }  // namespace
 
 Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view req_id, int start,
@@ -48,38 +43,35 @@ Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view re
   Writer writer;
   writer.number(rows);
   Payload payload{std::move(writer).bytes()};
-  RunnerParts::with(runner, [&](const RunnerParts& parts) {
-    const std::vector<Cells> arrays = cells_of(request_of(parts, req_id), start, rows);
-    payload.data = backend.allocate(bytes_of(arrays));
-    for (const Cells& cells : arrays) {
-      backend.copy(payload.data.get() + payload.data_bytes, cells.start, cells.bytes);
-      payload.data_bytes += cells.bytes;
-    }
-  });
+  LockedRunner locked(runner);
+  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
+  payload.data = backend.allocate(bytes_of(arrays));
+  for (const Cells& cells : arrays) {
+    backend.copy(payload.data.get() + payload.data_bytes, cells.start, cells.bytes);
+    payload.data_bytes += cells.bytes;
+  }
   return payload;
 }
 
 void unpack_prompt_scores(Runner& runner, std::string_view req_id, int start,
                           const Payload& payload) {
-  RunnerParts::with(runner, [&](const RunnerParts& parts) {
-    StoredRequest& request = request_of(parts, req_id);
-    Reader reader(payload.host, "the owner's chunk of prompt scores");
-    if (start < 0 || start > request.slot().prompt_length)
-      reader.reject("it is outside the prompt");
-    const int rows = reader.number("its number of rows", 0, request.slot().prompt_length - start);
-    const std::vector<Cells> arrays = cells_of(request, start, rows);
-    if (bytes_of(arrays) != payload.data_bytes) reader.reject("its size is wrong");
-    const std::byte* next = payload.data.get();
-    for (const Cells& cells : arrays) {
-      if (cells.token_ids && parts.backend->on_host()) {
-        check_token_ids("the owner's chunk of prompt scores",
-                        {reinterpret_cast<const std::int32_t*>(next), cells.bytes / 4},
-                        parts.config.vocab_size);
-      }
-      parts.backend->copy(cells.start, next, cells.bytes);
-      next += cells.bytes;
+  LockedRunner locked(runner);
+  const int prompt_length = locked.slot_of(req_id).prompt_length;
+  Reader reader(payload.host, "the owner's chunk of prompt scores");
+  if (start < 0 || start > prompt_length) reader.reject("it is outside the prompt");
+  const int rows = reader.number("its number of rows", 0, prompt_length - start);
+  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
+  if (bytes_of(arrays) != payload.data_bytes) reader.reject("its size is wrong");
+  const std::byte* next = payload.data.get();
+  for (const Cells& cells : arrays) {
+    if (cells.token_ids && locked.backend()->on_host()) {
+      check_token_ids("the owner's chunk of prompt scores",
+                      {reinterpret_cast<const std::int32_t*>(next), cells.bytes / 4},
+                      locked.config().vocab_size);
     }
-  });
+    locked.backend()->copy(cells.start, next, cells.bytes);
+    next += cells.bytes;
+  }
 }
 
 }  // namespace samedraw::dp

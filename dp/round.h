@@ -31,7 +31,4 @@ class Round {
   std::vector<std::shared_ptr<const Payload>> payloads_;
 };
 
-// The output that each rank sent in a round.
-std::vector<Output> unpack_all(const Group& group, std::span<const Payload> payloads);
-
 }  // namespace samedraw::dp

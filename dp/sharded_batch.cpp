@@ -17,19 +17,25 @@ std::string describe(const std::vector<ReqId>& req_ids) {
   return text + "]";
 }
 
-ShardedBatch::ShardedBatch(const Group& group, Layout layout, int vocab_size,
+ShardedBatch::ShardedBatch(const Group& group, Layout layout, const Owners& all_owners,
                            const std::vector<ReqId>& req_ids, const PrepareOptions& options,
-                           const std::function<int(std::string_view)>& owner_of)
+                           const LockedRunner& runner)
     : layout(layout),
-      draft_counts(checked_draft_counts(req_ids, options, vocab_size)),
+      owners(req_ids.size(), kNoOwner),
       requests_of(group.size()),
-      rows_of(group.size()) {
+      rows_of(group.size()),
+      rank_(group.rank()),
+      plans_(req_ids.size()) {
+  std::vector<int> draft_counts =
+      checked_draft_counts(req_ids, options, runner.config().vocab_size);
   draft_counts.resize(req_ids.size());
   Writer drafts_written;
   for (std::size_t i = 0; i < req_ids.size(); ++i) {
     const ReqId& id = req_ids[i];
     const int drafts = draft_counts[i];
-    if (const int owner = owners.emplace_back(id ? owner_of(*id) : kNoOwner); owner != kNoOwner) {
+    if (id && layout == Layout::vocab) plans_[i] = shard_plan_for(runner.slot_of(*id));
+    if (id && plans_[i].method == ShardMethod::owner) {
+      const int owner = owners[i] = all_owners.of(*id);
       ++requests_of[owner];
       for (int row = 0; row <= drafts; ++row) rows_of[owner].push_back(rows + row);
     }
@@ -40,26 +46,56 @@ ShardedBatch::ShardedBatch(const Group& group, Layout layout, int vocab_size,
     if (listed) drafts_written.array<std::int32_t>(options.draft_token_ids[i]);
   }
   const std::optional<int> width = options.logprobs_width;
-  terms_ = {{"req_ids", describe(req_ids)},
-            {"the drafts", std::to_string(rows - std::ssize(req_ids)) + " with digest " +
-                               digest(drafts_written.bytes())},
-            {"logprobs_width", width ? std::to_string(*width) : "none"}};
+  agreed_ = {{"req_ids", describe(req_ids)},
+             {"the drafts", std::to_string(rows - std::ssize(req_ids)) + " with digest " +
+                                digest(drafts_written.bytes())},
+             {"logprobs_width", width ? std::to_string(*width) : "none"}};
+}
+
+void ShardedBatch::prepare(LockedRunner& runner, const std::vector<ReqId>& req_ids,
+                           const PrepareOptions& options, bool flat_top_n, bool for_graphs) {
+  whole = runner.prepare(req_ids, options, flat_top_n);
+  capturable = for_graphs && !moves_rows() && whole->manifest->shape.top == 0;
+  messages = StepMessages(*this, plans_);
+  if (capturable)
+    messages.make_room_for_any(*this, divide_up(runner.config().max_num_reqs, rows_of.size()));
+  if (requests_of[rank_] > 0 || (capturable && layout == Layout::replicated)) pick_own(runner);
+}
+
+// With replicated logits the part has every entry, so that the logits need no copy.
+void ShardedBatch::pick_own(LockedRunner& runner) {
+  const bool in_place = layout == Layout::replicated;
+  std::vector<bool> owned(owners.size());
+  for (std::size_t i = 0; i < owners.size(); ++i) owned[i] = owners[i] == rank_;
+  own = runner.part_of(*whole, owned, in_place);
+  int next = 0;
+  for (std::size_t i = 0; i < owners.size(); ++i) {
+    if (!owned[i] && !in_place) continue;
+    messages.entries[i].own_place = own->manifest->entries[next].place;
+    messages.entries[i].own_index = next++;
+  }
+}
+
+bool ShardedBatch::moves_rows() const {
+  return layout == Layout::vocab &&
+         std::ranges::any_of(requests_of, [](std::size_t count) { return count > 0; });
 }
 
 void ShardedBatch::agree(Round& round) const {
-  for (const AgreedValue& term : terms_) round.agree(term.name, term.value);
+  for (const AgreedValue& agreed : agreed_) round.agree(agreed.name, agreed.value);
 }
 
 void ShardedBatch::check_run(const Group& group, Round& round, const RankLogits& logits,
                              const RunOptions& options) const {
   if (std::ssize(rows_of) != group.size()) refuse("this batch is for another group");
-  const bool own = layout == Layout::rows;
-  const std::int64_t needed = own ? std::ssize(rows_of[group.rank()]) : rows;
+  const bool only_own = layout == Layout::rows;
+  const std::int64_t needed = only_own ? std::ssize(rows_of[group.rank()]) : rows;
   const auto check = [&](const char* name, std::int64_t given) {
     if (given == needed) return;
     refuse(name, " has ", given, " rows, but layout '",
            kLayoutNames[static_cast<std::size_t>(layout)], "' needs ", needed, ": one for each ",
-           own ? "request that this rank owns" : "entry of req_ids", " and each of its drafts");
+           only_own ? "request that this rank owns" : "entry of req_ids",
+           " and each of its drafts");
   };
   check("logits", logits.rows);
   const IntMatrix& grammar = options.grammar_bitmask;

@@ -1,8 +1,10 @@
-// What every sharded step has: its rows, who samples them, and what the ranks must agree on.
+// A checked step of a sharded runner: its rows, who samples them, and its messages.
 #pragma once
 
+#include "dp/owners.h"
 #include "dp/rank_rows.h"
-#include "samedraw/runner.h"
+#include "dp/step_messages.h"
+#include "runner/locked_runner.h"
 
 namespace samedraw::dp {
 
@@ -11,30 +13,42 @@ class ShardedBatch {
   // Stands for the rank of an idle row, and of a request that all ranks sample together.
   static constexpr int kNoOwner = -1;
 
-  // Checks the step. `owner_of` takes a request's id.
-  ShardedBatch(const Group& group, Layout layout, int vocab_size, const std::vector<ReqId>& req_ids,
-               const PrepareOptions& options, const std::function<int(std::string_view)>& owner_of);
-  ShardedBatch(const ShardedBatch&) = delete;
-  ShardedBatch& operator=(const ShardedBatch&) = delete;
-  virtual ~ShardedBatch() = default;
+  // Checks the step, and works out who samples each row.
+  ShardedBatch(const Group& group, Layout layout, const Owners& all_owners,
+               const std::vector<ReqId>& req_ids, const PrepareOptions& options,
+               const LockedRunner& runner);
+  // Prepares it on `runner`, and fills in the rest. With `for_graphs`, its messages get the sizes
+  // that suit any batch which a graph of this one can take.
+  void prepare(LockedRunner& runner, const std::vector<ReqId>& req_ids,
+               const PrepareOptions& options, bool flat_top_n, bool for_graphs);
 
   void agree(Round& round) const;
   // Refuses tensors that do not have the rows that the layout needs, and agrees on a run.
   void check_run(const Group& group, Round& round, const RankLogits& logits,
                  const RunOptions& options) const;
+  // Whether any row's shards go to an owner.
+  [[nodiscard]] bool moves_rows() const;
 
   Layout layout;
   std::int64_t rows = 0;
   bool drafts_on_device = false;
-  // By entry of `req_ids`.
-  std::vector<int> owners;
-  std::vector<int> draft_counts;
+  bool capturable = false;
+  std::vector<int> owners;  // by entry of `req_ids`
   // By rank, what it samples alone.
   std::vector<std::size_t> requests_of;
   std::vector<RowNumbers> rows_of;
+  // The step as one runner would take it.
+  std::shared_ptr<const Batch> whole;
+  // The entries that this rank samples alone. Null if it has none, and no graph may give it any.
+  std::shared_ptr<const Batch> own;
+  StepMessages messages;
 
  private:
-  std::vector<AgreedValue> terms_;
+  void pick_own(LockedRunner& runner);
+
+  int rank_;
+  std::vector<ShardPlan> plans_;  // by entry
+  std::vector<AgreedValue> agreed_;
 };
 
 // Request ids as text, for `Round::agree`.

@@ -2,11 +2,11 @@
 
 #include <numeric>
 
+#include "dp/call_agreement.h"
 #include "dp/prompt_scores.h"
-#include "dp/replica_stepper.h"
 #include "dp/request_wire.h"
 #include "dp/sharded_start.h"
-#include "dp/sharded_step.h"
+#include "dp/sharded_stepper.h"
 #include "runner/request_seed.h"
 #include "samedraw/seeds.h"
 
@@ -33,75 +33,21 @@ std::string digest_of_appended(const std::vector<ReqId>& req_ids, const IntMatri
 }  // namespace
 
 struct ShardedRunner::State {
-  using Check = std::function<void(Round&)>;
-
-  State(RunnerConfig given, std::shared_ptr<Group> ranks, Layout how, bool in_lockstep)
-      : config(std::move(given)),
-        group(std::move(ranks)),
+  State(RunnerConfig config, std::shared_ptr<Group> ranks, Layout how, bool in_lockstep)
+      : group(std::move(ranks)),
         layout(how),
         lockstep(in_lockstep),
-        owners(group->size()),
-        runner(start_runner(*group, config, layout, lockstep, shared)) {
-    config.seed = runner.config().seed;
-    if (has_replicas(layout, lockstep)) replicas.emplace(*group, layout, lockstep, owners, runner);
-    if (lockstep) group->allow_unchecked_sizes();
-    note(std::to_string(shared.number));
-  }
+        runner(start_runner(*group, std::move(config), layout, lockstep, shared)) {}
 
-  void note(std::string_view text) {
-    const std::size_t size = text.size();
-    calls =
-        hash_of(std::as_bytes(std::span(text)), hash_of(std::as_bytes(std::span(&size, 1)), calls));
-  }
-
-  void check_in_step() const {
-    group->check_in_touch();
-    if (!out_of_step) return;
-    throw std::runtime_error(
-        "an earlier call failed when some ranks may have committed its tokens. Make a new "
-        "ShardedRunner, and add the requests with the output that you have");
-  }
-
-  // The first round of a call. `check` must not change a request, unless the caller undoes that
-  // when the round fails.
-  std::vector<Payload> begin_round(std::string_view call, const Check& check) const {
-    return group->exchange(call, [&](Round& round) {
-      check_in_step();
-      round.agree("which ShardedRunner is called", "number " + std::to_string(shared.number));
-      if (lockstep)
-        round.agree("the calls so far, since the ranks have drifted apart", std::to_string(calls));
-      check(round);
-    });
-  }
-
-  // The same, but in lockstep what the ranks must agree on only goes into the digest of the calls.
-  // A call that is refused leaves its name there.
-  std::vector<Payload> begin(std::string_view call, const Check& check) {
-    if (!lockstep) return begin_round(call, check);
-    check_in_step();
-    note(call);
-    Round round(group->size());
-    check(round);
-    for (const AgreedValue& term : round.terms()) note(term.value);
-    return {};
-  }
-
-  [[nodiscard]] bool keeps(int owner) const { return replicas || owner == group->rank(); }
-
-  // Agrees on a call about one request, which the ranks that keep it then do.
-  void on_keepers(std::string_view call, std::string_view req_id, const Check& check,
-                  const std::function<void(std::span<const Payload>)>& work) {
-    int owner = 0;
-    const std::vector<Payload> payloads = begin(call, [&](Round& round) {
-      owner = owners.of(req_id);
+  // Agrees on a call about one request. Every rank then does `work`, and gets any rank's error.
+  void on_all(std::string_view call, std::string_view req_id, const CallAgreement::Check& check,
+              const std::function<void(std::span<const Payload>)>& work) {
+    const std::vector<Payload> payloads = calls.agree(call, [&](Round& round) {
+      if (!owners.contains(req_id)) refuse_unknown(req_id);
       round.agree("req_id", quoted(req_id));
       check(round);
     });
-    const auto finish = [&](Round& /*round*/) {
-      if (keeps(owner)) work(payloads);
-    };
-    lockstep ? static_cast<void>(begin("the end of a call", finish))
-             : static_cast<void>(group->exchange("the end of a call", finish));
+    calls.agree("the end of a call", [&](Round& /*round*/) { work(payloads); });
   }
 
   // Agrees on a call about one request, and brings its whole rows to its owner if there are
@@ -110,18 +56,18 @@ struct ShardedRunner::State {
                    int start, const std::function<Payload(const Logits&)>& work) const {
     int owner = 0;
     std::optional<VocabExchange> exchange;
-    begin_round(call, [&](Round& round) {
+    calls.agree_in_round(call, [&](Round& round) {
       owner = owners.of(req_id);
       round.agree("req_id", quoted(req_id));
       round.agree("start", start);
       if (logits == nullptr || layout != Layout::vocab) return;
-      check_range("the number of rows of logits", logits->rows, 0, config.max_model_len);
+      check_range("the number of rows of logits", logits->rows, 0, runner.config().max_model_len);
       round.agree("the number of rows of logits", logits->rows);
-      check_slice(*group, round, *logits, config.vocab_size);
+      check_slice(*group, round, *logits, runner.config().vocab_size);
       std::vector<RowNumbers> rows_of(group->size());
       RowNumbers& rows = rows_of[owner] = RowNumbers(logits->rows);
       std::iota(rows.begin(), rows.end(), 0);
-      exchange.emplace(*group, *logits, config.vocab_size, rows_of);
+      exchange.emplace(*group, *logits, runner.config().vocab_size, rows_of);
     });
     if (exchange) exchange->run();
     const RankLogits given = logits == nullptr ? RankLogits{} : *logits;
@@ -132,69 +78,31 @@ struct ShardedRunner::State {
     return std::move(payloads[owner]);
   }
 
-  std::shared_ptr<const ShardedBatch> prepare(const std::vector<ReqId>& req_ids,
-                                              const PrepareOptions& options, bool for_step) {
-    if (options.out != nullptr && !lockstep)
-      refuse(
-          "prepare's out is for captured steps, and a sharded step cannot be captured without "
-          "lockstep");
-    if (replicas) return replicas->prepare(req_ids, options, for_step);
-    return std::make_shared<OwnersBatch>(*group, layout, owners, runner, req_ids, options);
-  }
-
-  template <class Kind>
-  static const Kind& as_prepared_here(const std::shared_ptr<const ShardedBatch>& batch) {
-    if (!batch) refuse("run needs a batch from prepare");
-    const auto* own = dynamic_cast<const Kind*>(batch.get());
-    if (own == nullptr) refuse("this batch was prepared by another runner");
-    return *own;
-  }
-
   // `get_batch` is called within the round that checks the step.
   Output step(std::string_view call,
               const std::function<std::shared_ptr<const ShardedBatch>()>& get_batch,
               const RankLogits& logits, const RunOptions& options) {
     std::shared_ptr<const ShardedBatch> batch;
-    std::unique_ptr<ShardedStep> by_owners;
-    begin(call, [&](Round& round) {
-      if (options.batch_processor) refuse("a sharded step cannot take a batch_processor");
+    calls.agree(call, [&](Round& round) {
       batch = get_batch();
-      if (replicas)
-        return replicas->check_run(round, as_prepared_here<ReplicaBatch>(batch), logits, options);
-      by_owners = std::make_unique<ShardedStep>(
-          *group, round, runner, as_prepared_here<OwnersBatch>(batch), logits, options);
+      if (!batch) refuse("run needs a batch from prepare");
+      stepper.check_run(round, *batch, logits, options);
     });
-    out_of_step = options.commit;
-    Output output =
-        replicas ? replicas->run(as_prepared_here<ReplicaBatch>(batch), logits, options, calls)
-                 : delivered(by_owners->finish(), options.out);
-    out_of_step = false;
+    Output output;
+    const auto run = [&] { output = stepper.run(*batch, logits, options, calls.digest()); };
+    options.commit ? calls.commit(run) : run();
     return output;
   }
 
-  // Moves an output to where a single runner would have written it.
-  Output delivered(Output output, Output* given) const {
-    const std::size_t bytes = output.manifest->bytes();
-    if (given != nullptr && given->manifest && given->manifest->bytes() == bytes) {
-      output.move_to(given->buffer);
-    } else if (config.allocate_output) {
-      output.move_to(config.allocate_output(bytes));
-    }
-    if (given != nullptr) *given = output;
-    return output;
-  }
-
-  RunnerConfig config;
   std::shared_ptr<Group> group;
   Layout layout;
   bool lockstep;
-  Owners owners;
   SharedStart shared;
   std::uint64_t arrivals = 0;
   Runner runner;
-  std::optional<ReplicaStepper> replicas;
-  std::uint64_t calls = 0;  // a digest of those that had no round
-  bool out_of_step = false;
+  Owners owners{group->size()};
+  CallAgreement calls{*group, lockstep, shared.number};
+  ShardedStepper stepper{*group, layout, lockstep, owners, runner};
 };
 
 ShardedRunner::ShardedRunner(RunnerConfig config, std::shared_ptr<Group> group, Layout layout,
@@ -212,17 +120,14 @@ void ShardedRunner::add_request(std::string_view req_id,
                                 const SamplingParams& params,
                                 std::span<const std::int32_t> output_token_ids,
                                 std::optional<std::uint32_t> position) {
-  const int owner = state_->owners.next();
   // Where the caller gives no seed, the ranks derive the same new one.
   SamplingParams seeded = params;
-  const std::uint64_t seed = given_seed(config(), params, req_id)
-                                 .value_or(derive_seed(state_->shared.entropy, state_->arrivals));
-  seeded.seed = seed;
+  if (!given_seed(config(), params, req_id))
+    seeded.seed = derive_seed(state_->shared.entropy, state_->arrivals);
   bool added = false;
   try {
-    state_->begin("add_request", [&](Round& round) {
+    state_->calls.agree("add_request", [&](Round& round) {
       check_new(req_id, contains(req_id), size(), config());
-      params.validate();
       Writer written;
       write_params(written, params);
       round.agree("req_id", quoted(req_id));
@@ -230,7 +135,6 @@ void ShardedRunner::add_request(std::string_view req_id,
       round.agree("params", "digest " + digest(written.bytes()));
       round.agree("output_token_ids", counted(output_token_ids));
       round.agree("position", position ? std::to_string(*position) : "none");
-      if (!state_->keeps(owner)) return;
       state_->runner.add_request(req_id, prompt_token_ids, seeded, output_token_ids, position);
       added = true;
     });
@@ -238,17 +142,16 @@ void ShardedRunner::add_request(std::string_view req_id,
     if (added) state_->runner.remove_request(req_id);
     throw;
   }
-  state_->owners.add(req_id, owner, seed);
+  state_->owners.add(req_id);
   ++state_->arrivals;
 }
 
 void ShardedRunner::remove_request(std::string_view req_id) {
-  bool own = false;
-  state_->begin("remove_request", [&](Round& round) {
-    own = state_->keeps(owner(req_id));
+  state_->calls.agree("remove_request", [&](Round& round) {
+    if (!contains(req_id)) refuse_unknown(req_id);
     round.agree("req_id", quoted(req_id));
   });
-  if (own) state_->runner.remove_request(req_id);
+  state_->runner.remove_request(req_id);
   state_->owners.remove(req_id);
 }
 
@@ -259,7 +162,7 @@ void ShardedRunner::fail_request(std::string_view req_id, std::string_view messa
     writer.text(message);
     round.send_to_all({std::move(writer).bytes()});
   };
-  state_->on_keepers("fail_request", req_id, offer, [&](std::span<const Payload> offers) {
+  state_->on_all("fail_request", req_id, offer, [&](std::span<const Payload> offers) {
     if (!offers.empty())
       message = Reader(offers[owner(req_id)].host, "the owner's message").text("its length");
     state_->runner.fail_request(req_id, message);
@@ -268,18 +171,18 @@ void ShardedRunner::fail_request(std::string_view req_id, std::string_view messa
 
 Output ShardedRunner::step(const std::vector<ReqId>& req_ids, const RankLogits& logits,
                            const RunOptions& run, const PrepareOptions& prepare) {
-  return state_->step("step", [&] { return state_->prepare(req_ids, prepare, true); }, logits, run);
+  return state_->step(
+      "step", [&] { return state_->stepper.prepare(req_ids, prepare, true); }, logits, run);
 }
 
 std::shared_ptr<const ShardedBatch> ShardedRunner::prepare(const std::vector<ReqId>& req_ids,
                                                            const PrepareOptions& options) {
   std::shared_ptr<const ShardedBatch> batch;
-  state_->begin("prepare", [&](Round& round) {
-    batch = state_->prepare(req_ids, options, false);
+  state_->calls.agree("prepare", [&](Round& round) {
+    batch = state_->stepper.prepare(req_ids, options, false);
     batch->agree(round);
   });
-  if (state_->replicas)
-    state_->replicas->stage(State::as_prepared_here<ReplicaBatch>(batch), state_->calls);
+  state_->stepper.stage(*batch, state_->calls.digest());
   return batch;
 }
 
@@ -290,25 +193,18 @@ Output ShardedRunner::run(const std::shared_ptr<const ShardedBatch>& batch,
 
 void ShardedRunner::append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
                            const std::int32_t* counts) {
-  std::vector<ReqId> own = req_ids;
-  state_->begin("append", [&](Round& round) {
+  state_->calls.agree("append", [&](Round& round) {
     round.agree("req_ids", describe(req_ids));
-    for (ReqId& id : own) {
-      if (id && !state_->keeps(owner(*id))) id.reset();
-    }
-    state_->runner.check_append(own, token_ids, counts);
-    if (!state_->replicas) return;
+    state_->runner.check_append(req_ids, token_ids, counts);
     round.agree("the width of token_ids", token_ids.columns);
     if (state_->group->backend()->on_host())
       round.agree("token_ids", digest_of_appended(req_ids, token_ids, counts));
   });
-  state_->out_of_step = true;
-  state_->runner.append(own, token_ids, counts);
-  state_->out_of_step = false;
+  state_->calls.commit([&] { state_->runner.append(req_ids, token_ids, counts); });
 }
 
 void ShardedRunner::truncate(std::string_view req_id, int output_len) {
-  state_->on_keepers(
+  state_->on_all(
       "truncate", req_id, [&](Round& round) { round.agree("output_len", output_len); },
       [&](std::span<const Payload> /*offers*/) { state_->runner.truncate(req_id, output_len); });
 }
@@ -318,13 +214,10 @@ void ShardedRunner::score_prompt(std::string_view req_id, const RankLogits& logi
   const Payload scores =
       state_->on_owner("score_prompt", req_id, &logits, start, [&](const Logits& rows) {
         runner.score_prompt(req_id, rows, start);
-        if (!state_->replicas) return Payload{};
         return pack_prompt_scores(runner, *state_->group->backend(), req_id, start, rows.rows);
       });
-  if (!state_->replicas || owner(req_id) == state_->group->rank()) return;
-  state_->out_of_step = true;
-  unpack_prompt_scores(runner, req_id, start, scores);
-  state_->out_of_step = false;
+  if (owner(req_id) == state_->group->rank()) return;
+  state_->calls.commit([&] { unpack_prompt_scores(runner, req_id, start, scores); });
 }
 
 std::vector<TracedStage> ShardedRunner::trace(std::string_view req_id, const RankLogits& logits,
@@ -349,21 +242,14 @@ std::vector<TracedStage> ShardedRunner::trace(std::string_view req_id, const Ran
   return stages;
 }
 
-TokenIds ShardedRunner::output_token_ids(std::string_view req_id) {
-  if (lockstep()) return state_->runner.output_token_ids(req_id);
-  const Payload answer =
-      state_->on_owner("output_token_ids", req_id, nullptr, 0, [&](const Logits& /*none*/) {
-        Writer writer;
-        writer.array<std::int32_t>(state_->runner.output_token_ids(req_id));
-        return Payload{std::move(writer).bytes()};
-      });
-  return Reader(answer.host, "the owner's output").array<std::int32_t>("its length");
+TokenIds ShardedRunner::output_token_ids(std::string_view req_id) const {
+  return state_->runner.output_token_ids(req_id);
 }
 
-void ShardedRunner::note_refused_call() { state_->note("a refused call"); }
+void ShardedRunner::note_refused_call() { state_->calls.add_to_digest("a refused call"); }
 
 void ShardedRunner::reserve() {
-  state_->begin("reserve", [&](Round& /*round*/) { state_->runner.reserve(); });
+  state_->calls.agree("reserve", [&](Round& /*round*/) { state_->runner.reserve(); });
 }
 
 void ShardedRunner::set_stream(void* stream) {
@@ -373,17 +259,17 @@ void ShardedRunner::set_stream(void* stream) {
 
 int ShardedRunner::owner(std::string_view req_id) const { return state_->owners.of(req_id); }
 std::uint64_t ShardedRunner::seed_of(std::string_view req_id) const {
-  return state_->owners.seed_of(req_id);
+  return state_->runner.seed_of(req_id);
 }
 Layout ShardedRunner::layout() const { return state_->layout; }
 bool ShardedRunner::lockstep() const { return state_->lockstep; }
-const RunnerConfig& ShardedRunner::config() const { return state_->config; }
+const RunnerConfig& ShardedRunner::config() const { return state_->runner.config(); }
 int ShardedRunner::size() const { return state_->owners.size(); }
 bool ShardedRunner::contains(std::string_view req_id) const {
   return state_->owners.contains(req_id);
 }
 std::size_t ShardedRunner::memory_bytes() const {
-  return state_->runner.memory_bytes() + (state_->replicas ? state_->replicas->memory_bytes() : 0);
+  return state_->runner.memory_bytes() + state_->stepper.memory_bytes();
 }
 std::size_t ShardedRunner::scratch_bytes() const { return state_->runner.scratch_bytes(); }
 

@@ -63,11 +63,6 @@ Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool locks
     }
     agree_on(round, config, layout);
     round.agree("lockstep", lockstep ? "true" : "false");
-    if (!has_replicas(layout, lockstep)) {
-      // A new request goes to the rank with the fewest, so none holds more than its share.
-      config.max_num_reqs = (config.max_num_reqs + group.size() - 1) / group.size();
-      config.allocate_output = {};
-    }
     config.stream = group.stream();
     if (group.rank() != 0) return;
     Writer writer;

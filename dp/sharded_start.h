@@ -5,11 +5,6 @@
 
 namespace samedraw::dp {
 
-// Whether every rank keeps every request, and not only its owner.
-inline bool has_replicas(Layout layout, bool lockstep) {
-  return lockstep || layout == Layout::vocab;
-}
-
 // What every rank takes from rank 0, besides the seed.
 struct SharedStart {
   std::int64_t number = 0;    // tells this sharded runner from others on the group

@@ -1,42 +1,17 @@
 #include "samedraw/runner.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <mutex>
-#include <thread>
 
 #include "runner/backend_for.h"
 #include "runner/checks.h"
-#include "runner/parts.h"
-#include "runner/proposer.h"
-#include "runner/stepper.h"
+#include "runner/runner_state.h"
 #include "samedraw/limits.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
 namespace {
-
-// A mutex that throws instead of deadlocking if its holder locks it again, as a logits processor
-// that calls its own runner would.
-class NonReentrantMutex {
- public:
-  void lock() {
-    if (holder_ == std::this_thread::get_id())
-      refuse("a logits processor cannot call its own runner");
-    mutex_.lock();
-    holder_ = std::this_thread::get_id();
-  }
-
-  void unlock() {
-    holder_ = std::thread::id();
-    mutex_.unlock();
-  }
-
- private:
-  std::mutex mutex_;
-  std::atomic<std::thread::id> holder_;
-};
 
 RunnerConfig validated(RunnerConfig config) {
   config.validate();
@@ -56,51 +31,28 @@ void check_appended(const std::vector<int>& slots, const IntMatrix& token_ids,
 
 }  // namespace
 
-struct Runner::State {
-  explicit State(RunnerConfig given)
-      : config(validated(std::move(given))),
-        backend(backend_for(config)),
-        scratch(config.vocab_size, *backend),
-        requests(config, backend, scratch),
-        stepper(config, backend, requests, scratch),
-        proposer(config, backend, requests, scratch) {}
+Runner::State::State(RunnerConfig given)
+    : config(validated(std::move(given))), backend(backend_for(config)) {}
 
-  std::vector<int> slots_to_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
-                                   const std::int32_t* counts) {
-    std::vector<int> slots = requests.slots_of(req_ids);
-    if (token_ids.rows != std::ssize(slots))
-      refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
-    check_range<LimitError>("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
-    if (backend->on_host()) check_appended(slots, token_ids, counts, config.vocab_size);
-    return slots;
-  }
+std::vector<int> Runner::State::slots_to_append(const std::vector<ReqId>& req_ids,
+                                                const IntMatrix& token_ids,
+                                                const std::int32_t* counts) {
+  std::vector<int> slots = requests.slots_of(req_ids);
+  if (token_ids.rows != std::ssize(slots))
+    refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
+  check_range<LimitError>("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
+  if (backend->on_host()) check_appended(slots, token_ids, counts, config.vocab_size);
+  return slots;
+}
 
-  // For a `Histogram`.
-  [[nodiscard]] Buffer allocate_bins() const {
-    return backend->allocate(sizeof(std::uint32_t) * (config.vocab_size + 1));
-  }
-
-  RunnerConfig config;
-  std::shared_ptr<Backend> backend;
-  TrimGuard trim{*backend};
-  ScratchBudget scratch;
-  RequestTable requests;
-  Stepper stepper;
-  Proposer proposer;
-  NonReentrantMutex mutex;
-  std::recursive_mutex stream_holder;
-};
+Buffer Runner::State::allocate_bins() const {
+  return backend->allocate(sizeof(std::uint32_t) * (config.vocab_size + 1));
+}
 
 Runner::Runner(RunnerConfig config) : state_(std::make_unique<State>(std::move(config))) {}
 Runner::Runner(Runner&&) noexcept = default;
 Runner& Runner::operator=(Runner&&) noexcept = default;
 Runner::~Runner() = default;
-
-void RunnerParts::with(Runner& runner, const std::function<void(const RunnerParts&)>& work) {
-  Runner::State& state = *runner.state_;
-  const std::scoped_lock lock(state.mutex);
-  work({state.config, state.backend, state.scratch, state.requests, state.stepper});
-}
 
 void Runner::add_request(std::string_view req_id, std::span<const std::int32_t> prompt_token_ids,
                          const SamplingParams& params,
@@ -316,7 +268,7 @@ bool Runner::contains(std::string_view req_id) const {
 std::size_t Runner::memory_bytes() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->requests.memory_bytes() + state_->stepper.memory_bytes() +
-         state_->proposer.memory_bytes();
+         state_->part_stepper.memory_bytes() + state_->proposer.memory_bytes();
 }
 
 std::size_t Runner::scratch_bytes() const {

@@ -161,7 +161,7 @@ class Runner {
   [[nodiscard]] std::size_t scratch_bytes() const;
 
  private:
-  friend struct RunnerParts;
+  friend class LockedRunner;
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -6,6 +6,8 @@
 namespace samedraw::SAMEDRAW_ISA {
 namespace {
 
+static_assert(kTileStrideUnit % kTileGroup == 0 && sizeof(Choice) == kChoiceBytes);
+
 class CpuShardTeam : public CpuTeam {
  public:
   explicit CpuShardTeam(const Worker& worker) : CpuTeam(worker), first_id_(worker.first_id) {}

@@ -22,6 +22,11 @@ struct MessageHead {
 static_assert(kMostSummaryBytes + kMostSumsBytes + 2 * sizeof(MessageHead) <= 2048,
               "a row sends each rank at most 2 KiB");
 
+// What an owner sends for a row ahead of its results: the size of a `Choice`.
+inline constexpr int kChoiceBytes = 12;
+// `ShardJob::tile_stride` is a multiple of this, since the CPU reads the maxima in such groups.
+inline constexpr int kTileStrideUnit = 64;
+
 // What a step adds to an `Entry`.
 struct ShardEntry {
   ShardPlan plan;

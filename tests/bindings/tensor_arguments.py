@@ -102,7 +102,7 @@ CALLS = runner_calls(Runner) | {
     "sample grammar_bitmask": (MASK, lambda x: _sampled(grammar_bitmask=x)),
     "sample prompt_token_ids": (IDS, lambda x: _sampled(prompts=x)),
     "sample output_token_ids": (IDS, lambda x: _sampled(output_token_ids=x)),
-    "sample positions": (COUNTS, lambda x: _sampled(positions=x)),
+    "sample positions": (COUNTS, lambda x: _sampled(output_token_ids=IDS, positions=x)),
     "sample eos_token_ids": (IDS[0], lambda x: _sampled(eos_token_ids=x)),
     "score logits": (LOGITS, _scored),
     "score token_ids": (IDS[:, 0], lambda x: _scored(token_ids=x)),

@@ -197,7 +197,7 @@ TEST(Shards, RanksWithOtherMasksFailThatRequest) {
   EXPECT_THAT(on_ranks(2, work), Each(""));
 }
 
-TEST(Lockstep, ARankWithOtherDraftsThanTheOwnersFailsThatRequest) {
+TEST(Lockstep, EveryRankFailsARequestWhoseDraftsDifferFromItsOwners) {
   const auto work = [](const GroupPtr& group) {
     dp::ShardedRunner runner({.vocab_size = 2}, group, Layout::replicated, true);
     runner.add_request("a", {}, {.temperature = 0});
@@ -207,9 +207,8 @@ TEST(Lockstep, ARankWithOtherDraftsThanTheOwnersFailsThatRequest) {
                             .step({"a"}, {{row.data(), DType::float32, 2}},
                                   {.draft_token_ids = {&draft, 1, 1, 1}}, {.num_drafts = {1}})
                             .tolists();
-    const bool owns = group->rank() == runner.owner("a");
-    EXPECT_EQ(lists.errors.contains("a"), !owns);
-    EXPECT_EQ(lists.sampled_token_ids[0], TokenIds(owns ? 2 : 0));
+    EXPECT_TRUE(lists.errors.contains("a"));
+    EXPECT_EQ(lists.sampled_token_ids[0], TokenIds());
   };
   EXPECT_THAT(on_ranks(2, work), Each(""));
 }

@@ -74,7 +74,7 @@ def bad_calls(rank, runner):
         "output_token_ids has token id 99": lambda: runner.add_request("d", [], PARAMS, [99]),
         "rank 1: token_ids has token id 99": lambda: runner.append(IDS, tokens * pick(1, 99)),
         "disagree on token_ids": lambda: shards.append(IDS, tokens * pick(1, 2)),
-        "rank 1: output_len must be": lambda: runner.truncate("b", 50),
+        "output_len must be in [0, 0]": lambda: runner.truncate("b", 50),
         "cannot be captured": lambda: runner.prepare(IDS, out=pick(None, out)),
         "ranks disagree on vocab_size: rank 0 has 24, but rank 1 has 20": (
             lambda: dp.ShardedRunner(pick(VOCAB, 20))
@@ -237,16 +237,16 @@ def interrupt_everywhere(_rank):
         countdown = len(interrupts)
         sys.settrace(trace)
         try:
-            runner.output_token_ids("a")
+            runner.truncate("a", 0)
         except KeyboardInterrupt as interrupt:
             interrupts.append(interrupt)
         else:
             break
         finally:
             sys.settrace(None)
-        assert runner.output_token_ids("a") == []
+        runner.truncate("a", 0)
     with runner.group.together(), pytest.raises(RuntimeError, match="in another call"):
-        runner.output_token_ids("a")
+        runner.truncate("a", 0)
     return len(interrupts)
 
 

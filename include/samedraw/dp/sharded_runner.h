@@ -43,7 +43,7 @@ class ShardedRunner {
   ShardedRunner& operator=(ShardedRunner&&) noexcept;
   ~ShardedRunner();
 
-  // The request goes to the rank that has the fewest, and stays there.
+  // Every rank keeps the request. Its owner is the rank that has the fewest, and stays so.
   void add_request(std::string_view req_id, std::span<const std::int32_t> prompt_token_ids,
                    const SamplingParams& params,
                    std::span<const std::int32_t> output_token_ids = {},
@@ -70,7 +70,6 @@ class ShardedRunner {
   void score_prompt(std::string_view req_id, const RankLogits& logits, int start);
   std::vector<TracedStage> trace(std::string_view req_id, const RankLogits& logits,
                                  const IntMatrix& grammar_bitmask = {});
-  TokenIds output_token_ids(std::string_view req_id);
 
   // In lockstep, takes the place of a call that this rank has refused by itself.
   void note_refused_call();
@@ -78,6 +77,7 @@ class ShardedRunner {
   void reserve();
   void set_stream(void* stream);
 
+  [[nodiscard]] TokenIds output_token_ids(std::string_view req_id) const;
   [[nodiscard]] int owner(std::string_view req_id) const;
   [[nodiscard]] std::uint64_t seed_of(std::string_view req_id) const;
   [[nodiscard]] Layout layout() const;

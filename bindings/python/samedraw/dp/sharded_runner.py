@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, TypeVar, cast, get_args
 
 import torch
@@ -54,8 +54,8 @@ class ShardedRunner(Runner):
 
     Every rank makes the same calls with the same request ids, and gets the whole result in the
     order given. If a call is bad on any rank, or the ranks disagree, all of them raise before any
-    request changes. Rank 0's seed is everyone's. `len`, `in`, `owner`, `seed_of` and the sizes of
-    memory, which are this rank's, involve no other rank.
+    request changes. Rank 0's seed is everyone's. `len`, `in`, `owner`, `seed_of`,
+    `output_token_ids` and the sizes of memory, which are this rank's, involve no other rank.
 
     Args:
         group: By default torch's default group.
@@ -116,11 +116,6 @@ class ShardedRunner(Runner):
     append = _agreed(Runner.append)
     truncate = _agreed(Runner.truncate)
     reserve = _agreed(Runner.reserve)
-
-    def output_token_ids(self, req_id: str) -> list[int]:
-        """As in `Runner`. In lockstep it involves no other rank."""
-        with self.group.alone(nullcontext()) if self.lockstep else self.group.together():
-            return super().output_token_ids(req_id)
 
     @_collective
     def score_prompt(self, req_id: str, logits: Tensor | None, start: int = 0) -> None:
