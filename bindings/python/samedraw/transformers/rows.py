@@ -99,7 +99,7 @@ def with_defaults(row: Row, edits: dict[str, Any], config: Any, stated: set[str]
     }
     if "top_k" not in stated:
         filters.pop("top_k", None)
-    defaults = to_fields(edits | filters) | ({} if samples else {"temperature": 0})
+    defaults = to_fields(edits | filters | ({} if samples else {"temperature": 0}))
     if filters.keys() - {"temperature"}:
         defaults |= {"filter_order": "transformers", "keep_ties": "top_k" in filters}
     return params.replace(**{name: value for name, value in defaults.items() if name not in own})

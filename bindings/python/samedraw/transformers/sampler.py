@@ -100,7 +100,8 @@ class Sampler:
         }
         runner = Runner(**options)
         if self._processors.after:
-            self._filterer = Runner(**options | {"stop": False})
+            options["stop"] = False
+            self._filterer = Runner(**options)
         for row, (prompt, params) in enumerate(zip(self._prompts, self._params, strict=True)):
             if self._filterer is None:
                 runner.add_request(str(row), prompt, params)
