@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ from samedraw.request_body.names import PROMPTS
 _PROMPT_KEYS = (*PROMPTS, "prompt_token_ids")
 _ID_KEYS = ("id", "custom_id")
 _NESTED_KEYS = ("body", "params", "sampling_params")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _BATCH_FILE_KEYS = ("method", "url")
 
 
@@ -181,6 +184,9 @@ def _is_chat(content: object) -> bool:
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     """A message as chat templates take it, from the form that OpenAI's clients send."""
+    role = re.sub(r"[\s.]", "", unicodedata.normalize("NFKC", str(message["role"]))).lower()
+    if role in _ROLES and role != message["role"]:  # A template would drop it, or write it out.
+        raise ValueError(f"a message has the role {message['role']!r}; did you mean {role!r}?")
     content = message.get("content")
     if content is None and message["role"] == "assistant":  # It only calls a tool.
         content = ""
