@@ -260,6 +260,8 @@ def test_a_paged_cache_bypasses_the_custom_loop_as_the_manual_says(model, monkey
     monkeypatch.setattr(model, "generate_batch", generate_batch)
     with pytest.raises(NotImplementedError, match="continuous batching"):
         ours(model, cache_implementation="paged")
+    with pytest.raises(ValueError, match="runs no custom loop"):
+        ours(model, cache_implementation="paged", sampling_params={"seed": 1})
 
 
 def test_the_library_works_without_transformers():

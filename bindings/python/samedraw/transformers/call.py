@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer")
+_OUR_KEYWORDS = {"sampling_params", "sampling_tokenizer", "runner_options", "return_padded"}
 # A keyword by which the first wrapper tells the second that the call is samedraw's.
 _IS_OURS = "samedraw_loop"
 
@@ -87,6 +88,8 @@ def install(loop: Method) -> None:
     @wraps_method(GenerationMixin, "_prepare_generation_config")
     def note_settings(original: Method, model: Any, generation_config: Any, **kwargs: Any) -> Any:
         is_ours = kwargs.pop(_IS_OURS, False)
+        if kwargs.get("cache_implementation") == "paged" and kwargs.keys() & _OUR_KEYWORDS:
+            raise ValueError("with cache_implementation='paged', transformers runs no custom loop")
         config, model_kwargs = original(model, generation_config, **kwargs)
         if is_ours and not hasattr(config, "_samedraw_call"):  # Whisper's outer call has done it.
             Call.attach(config, model, generation_config, kwargs)
