@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from unittest import mock
@@ -132,6 +133,17 @@ def test_a_nan_fails_its_request_unless_it_is_masked(cli, generate, tiny, tmp_pa
         (got,) = cli.json(*args, *flags)
         assert (got["token_ids"], got["num_nans"]) == (expected["token_ids"], 2)
     assert "needs --on-nan mask" in cli.error(*args, *flags, "--on-nan", "fail")
+
+    status, out, error = cli.run(*args, "bc", "--prompt-logprobs", 0, "--max-tokens", 0, "--json")
+    assert (status, json.loads(out)[1]["finish_reason"]) == (1, "error")
+    assert re.search("prompt 2: .*NaN", error)
+    for labels in (), ("--label", "c"):
+        scoring = "score", tmp_path / "nan", "ab", *labels
+        status, _, error = cli.run(*scoring, "--json")
+        assert (status, "prompt 1: the model gave a NaN" in error) == (1, True)
+    (got,) = cli.json(*scoring, "--on-nan", "mask")
+    expected = tiny.logits(b"ab")[-1, 1:].log_softmax(0)[ord("c") - 1]
+    assert got["labels"][0]["logprob"] == pytest.approx(float(expected), abs=1e-4)
 
 
 def test_the_batch_size_changes_nothing(generate):

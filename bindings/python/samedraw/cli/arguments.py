@@ -101,6 +101,7 @@ def add_score(parser: argparse.ArgumentParser) -> None:
         "--temperature", "--temp", type=float, metavar="T", help="divide the logits by T"
     )
     group.add_argument("--json", action="store_true", help="print a JSON array of results")
+    flags.add_nan_argument(parser)
 
 
 def add_explain(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ every completion, so they agree on when to stop without a further message.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from samedraw.cli.grammar import Grammar, bitmask_for
 from samedraw.cli.job import Job, Request
 from samedraw.cli.model import CachedSequence, Model, Vocabulary
 from samedraw.text import Detokenizer
+
+NAN_MESSAGE = "the model gave a NaN logit inside the text; --on-nan mask leaves such tokens out"
 
 
 @dataclass
@@ -144,11 +147,15 @@ class Engine:
         completion.finish_reason = lists.finish_reasons[row]
         completion.error = lists.errors.get(req_id)
         completion.num_nans += lists.num_nans[row]
-        if req_id in lists.prompt_logprobs:
-            completion.prompt_logprobs = lists.prompt_logprobs[req_id]
+        if (entries := lists.prompt_logprobs.get(req_id)) is not None:
+            if any(entry is not None and math.isnan(entry.logprob) for entry in entries):
+                completion.finish_reason, completion.error = "error", NAN_MESSAGE
+                return completion
+            completion.prompt_logprobs = entries
 
         if completion.request.settings.prompt_only:  # Only the prompt's scores were wanted.
-            completion.finish_reason, completion.error = "length", None
+            if entries is not None or completion.error is None:
+                completion.finish_reason, completion.error = "length", None
             return completion
 
         taken = self._take(req_id, lists.sampled_token_ids[row])

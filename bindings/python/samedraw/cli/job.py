@@ -129,15 +129,16 @@ def read_requests(
     if (watermark := read_watermark(args)) is not None:
         options["watermark"] = watermark
     requests = make_requests(prompts, defaults, vocabulary, options, max_tokens, markers)
-    return requests, options | {"on_nan": _on_nan(args.on_nan, requests)}
+    on_nan = read_on_nan(args, [(request.prompt, request.settings) for request in requests])
+    return requests, options | {"on_nan": on_nan}
 
 
-def _on_nan(flag: str | None, requests: list[Request]) -> str:
-    """One runner serves all requests, so they must agree on remove_invalid_values."""
-    masking = [request for request in requests if request.settings.masks_nan]
-    on_nan = flag or ("mask" if len(masking) == len(requests) else "fail")
+def read_on_nan(args: argparse.Namespace, given: list[tuple[Prompt, Settings]]) -> str:
+    """One rule serves all prompts, so they must agree on remove_invalid_values."""
+    masking = [prompt for prompt, settings in given if settings.masks_nan]
+    on_nan = args.on_nan or ("mask" if len(masking) == len(given) else "fail")
     if masking and on_nan != "mask":
-        raise ValueError(f"{masking[0].prompt.place}: remove_invalid_values needs --on-nan mask")
+        raise ValueError(f"{masking[0].place}: remove_invalid_values needs --on-nan mask")
     return on_nan
 
 

@@ -70,7 +70,7 @@ def _cells(
 
     others = [pair for pair in entry.top if pair[0] != entry.token_id]
     shown = [(pair, "") for pair in others[:_MOST_ALTERNATIVES]]
-    shown += [(pair, "magenta") for pair in entry.named]
+    shown += [(pair, "magenta") for pair in entry.named if pair[0] >= 0]  # -1 is padding.
     items = [
         Text.assemble((quote(vocabulary.token_bytes(token_id)), style), " ", (amount(value), "dim"))
         for (token_id, value), style in shown

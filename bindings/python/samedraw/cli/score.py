@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,9 +15,10 @@ from rich.console import Console
 from rich.text import Text
 
 import samedraw
-from samedraw import TokenLogprobs
+from samedraw import Scores, TokenLogprobs
 from samedraw.cli import prompts, report, terminal
-from samedraw.cli.job import read_defaults, with_settings
+from samedraw.cli.engine import NAN_MESSAGE
+from samedraw.cli.job import read_defaults, read_on_nan, with_settings
 from samedraw.cli.model import CachedSequence, Model, ModelSpec, Vocabulary
 from samedraw.cli.prompts import Prompt, errors_at
 from samedraw.cli.settings import Settings
@@ -26,6 +29,8 @@ _LARGEST_EXPONENT = math.log(sys.float_info.max)
 _APPLIED = ("temperature", "logprobs", "prompt_logprobs")
 # They say which token is drawn from a row, or when to stop, and leave the row as it is.
 _NO_PART_IN_A_SCORE = ("seed", "watermark", "max_tokens", "stop_token_ids", "ignore_eos")
+
+_Score = Callable[..., Scores]  # `_score`, with the settings of one text.
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--label-id {largest} is outside [0, {vocabulary.size})")
     given = list(with_settings(texts, read_defaults(args, vocabulary), vocabulary))
     encoded = [_encode(text, settings, vocabulary, args) for text, settings in given]
+    on_nan = read_on_nan(args, given)
     network = Model(spec, vocabulary.size, allow_classifier=True)
     if network.class_names and (args.label or args.label_id):
         raise ValueError(f"{spec.name} is a classifier with labels of its own; leave out --label")
@@ -54,16 +60,17 @@ def run(args: argparse.Namespace) -> int:
     with terminal.json_results(wanted=args.json) as results:
         for (text, settings), (token_ids, labels) in zip(given, encoded, strict=True):
             params = settings.params
+            score = functools.partial(_score, text, on_nan, params.temperature)
             result: dict[str, Any] = {"id": text.id, "text": text.content, "token_ids": token_ids}
             if network.class_names or labels:
-                scored = _score_labels(network, token_ids, labels, params.temperature)
+                scored = _score_labels(network, token_ids, labels, score)
                 results.append(result | {"labels": _label_data(scored)})
                 if not args.json:
                     _print_labels(console, text, results[-1]["labels"])
             else:
                 asked = (params.prompt_logprobs, params.logprobs, args.top)
                 top_n = next(number for number in asked if number is not None)
-                entries = _score_tokens(network, token_ids, params.temperature, top_n)
+                entries = _score_tokens(network, token_ids, score, top_n)
                 tokens = [report.token_data(entry, vocabulary) for entry in entries]
                 results.append(result | _totals(entries) | {"logprobs": tokens})
                 if not args.json:
@@ -104,18 +111,24 @@ def _encode(
     return token_ids, labels
 
 
+def _score(
+    text: Prompt, on_nan: Any, temperature: float, logits: torch.Tensor, ids: list[int], top_n: int
+) -> Scores:
+    targets = torch.tensor(ids, device=logits.device)
+    scores = samedraw.score(logits, targets, temperature=temperature, top_n=top_n, on_nan=on_nan)
+    if scores.logprobs.isnan().any():
+        raise RuntimeError(f"{text.place}: {NAN_MESSAGE}")
+    return scores
+
+
 def _score_tokens(
-    network: Model, token_ids: list[int], temperature: float, top_n: int
+    network: Model, token_ids: list[int], score: _Score, top_n: int
 ) -> list[TokenLogprobs | None]:
     entries: list[TokenLogprobs | None] = [None]  # Nothing predicts the first token.
     for start, logits in CachedSequence(network).feed_chunks(token_ids[:-1]):
         targets = token_ids[start + 1 : start + 1 + len(logits)]
-        scores = samedraw.score(
-            logits,
-            torch.tensor(targets, device=logits.device),
-            temperature=temperature,
-            top_n=logits.shape[1] if top_n == -1 else min(top_n, logits.shape[1]),
-        )
+        width = logits.shape[1]
+        scores = score(logits, targets, width if top_n == -1 else min(top_n, width))
         for row, token_id in enumerate(targets):
             top = []
             if scores.top_token_ids is not None and scores.top_logprobs is not None:
@@ -136,15 +149,12 @@ def _totals(entries: list[TokenLogprobs | None]) -> dict[str, Any]:
 
 
 def _score_labels(
-    network: Model, token_ids: list[int], labels: dict[str, list[int]], temperature: float | None
+    network: Model, token_ids: list[int], labels: dict[str, list[int]], score: _Score
 ) -> list[_Label]:
     def scored(label: str, ids: list[int], logits: torch.Tensor) -> _Label:
-        targets = torch.tensor(ids, device=logits.device)
-        logprobs = samedraw.score(logits, targets, temperature=temperature).logprobs
-        raw = samedraw.score(logits, targets, raw_logits=True).logprobs
-        return _Label(
-            label, ids, float(raw[0]) if len(ids) == 1 else None, math.fsum(logprobs.tolist())
-        )
+        logprob = math.fsum(score(logits, ids, 0).logprobs.tolist())
+        raw = logits[0, ids[0]].double().nan_to_num(-math.inf, math.inf, -math.inf)
+        return _Label(label, ids, float(raw) if len(ids) == 1 else None, logprob)
 
     if network.class_names:
         logits = network.classify(token_ids)

@@ -119,7 +119,8 @@ def check_conflicts(rows: list[Row], call: Call) -> None:
             return True
         return bool(getattr(params, name) != getattr(SamplingParams.from_dict({name: value}), name))
 
-    for name in ("do_sample", *FILTER_FIELDS, *EDIT_FIELDS):
+    filters = () if call.keywords.get("do_sample") is False else FILTER_FIELDS
+    for name in ("do_sample", *filters, *EDIT_FIELDS):
         value = call.keywords.get(name)
         if value is not None and all(replaces(row.params, name, value) for row in rows):
             field = "temperature" if name == "do_sample" else name
