@@ -19,7 +19,14 @@ import tree_sitter_cpp
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "docs" / "reference"
 INCLUDE = ROOT / "include"
-MODULES = ("samedraw", "samedraw.dp", "samedraw.text", "samedraw.transformers", "samedraw.vllm")
+MODULES = (
+    "samedraw",
+    "samedraw.check",
+    "samedraw.dp",
+    "samedraw.text",
+    "samedraw.transformers",
+    "samedraw.vllm",
+)
 ALIASES = (
     "runner.TokenIds",
     "runner.Drafts",

@@ -36,6 +36,7 @@ jobs:
           - ci/soak
           - ci/sglang
           - ci/vllm
+          - ci/check
     steps:
       - uses: actions/checkout@v4
         with:
@@ -48,7 +49,7 @@ jobs:
             3.13
             3.11
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.command == 'ci/install wheel'
+        if: matrix.command == 'ci/install wheel' || matrix.command == 'ci/check'
       - run: ${{ matrix.command }}
 
   wheels:

@@ -22,11 +22,13 @@ MAY_IMPORT = {
     "scoring": {"core", "_brief"},
     "dp": {"core", "errors", "scoring"},
     "bench": {"core", "scoring"},
+    "check": {"core", "fields"},
     "transformers": {"core", "fields", "errors", "request_body", "text"},
     "_adapter": {"core", "fields", "errors", "_brief", "request_body"},
     "sglang": {"_adapter", "core", "errors"},
     "vllm": {"_adapter", "core", "fields", "errors", "_brief", "request_body", "text", "dp"},
-    "cli": {"core", "fields", "errors", "request_body", "text", "dp", "bench", "transformers"},
+    "cli": {"core", "fields", "errors", "request_body", "text"}
+    | {"dp", "bench", "check", "transformers"},
 }
 
 

@@ -36,7 +36,7 @@ HONEST = {
     "other noise, bf16, drift": STOCK | BF16 | {"drift": 0.05},
     "other noise, fp32, rounded logprobs": STOCK | {"rounds_logprobs": True},
 }
-_MOST_TOKENS = 20_000
+_MOST_TOKENS = 10_000
 
 
 def faults(args):
@@ -105,7 +105,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("part", choices=("faults", "tokens", "honest"))
     parser.add_argument("--only", default="", help="a pattern for the faults' names")
-    parser.add_argument("--seeds", type=int, default=5, help="runs behind each median")
+    parser.add_argument("--seeds", type=int, default=3, help="runs behind each median")
     parser.add_argument("--tokens", type=int, default=1_000_000)
     arguments = parser.parse_args()
     sys.exit({"faults": faults, "tokens": tokens, "honest": honest}[arguments.part](arguments))

@@ -68,7 +68,7 @@ def test_a_divergence_that_one_side_drew_wrongly_is_different():
     report = compare(Simulated(), ignoring("top_k")(Simulated()))
     failures = report.comparison.failures
     assert {pair.name.split()[0] for pair in failures} == {"top_k"}
-    assert "which http://second drew wrongly" in failures[0].explanation
+    assert "which the other side drew wrongly" in failures[0].explanation
 
 
 def test_other_noise_is_not_a_difference_in_the_model():

@@ -44,3 +44,18 @@ def test_faults_before_it_are_named(url, only):
         "dry_multiplier is ignored",
         "temperature and top_p are applied in the wrong order",
     }
+
+
+def test_a_reply_that_leaves_out_part_of_a_character_is_not_judged(url, only):
+    @on_requests
+    def accented(body):
+        """Token 3 + b is the byte b, and the penalty makes the two take turns."""
+        if body.get("max_tokens") == 24:
+            body.update(logit_bias={3 + 0xC3: 5000, 3 + 0xA9: 4950}, frequency_penalty=100)
+
+    only("temperature", "whole vocabulary")
+    with serving(accented(forwarding(url))) as proxy:
+        report = check.run(proxy)
+    assert report.passed, report
+    (whole,) = (one for one in report.deployments[0].checks if one.name == "whole vocabulary")
+    assert "in the middle of a character" in whole.reason

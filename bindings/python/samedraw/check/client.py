@@ -48,12 +48,12 @@ class Client:
         return bool(self._key)
 
     def without_key(self, text: str) -> str:
-        """Every text from the server goes through this, since an error may quote the key."""
-        return text.replace(self._key, "[key]") if self._key else text
+        """For a model's name or a completion. A key as short as "test" is there by chance."""
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
     def quote(self, text: str) -> str:
-        """A server's message, on one short line."""
-        line = " ".join(self.without_key(text).split())
+        """A server's message, on one short line, and without the key that it may quote."""
+        line = " ".join((text.replace(self._key, "[key]") if self._key else text).split())
         return line if len(line) <= _LONGEST_QUOTE else line[:_LONGEST_QUOTE] + "..."
 
     def fetch(self, requests: Sequence[Request]) -> list[Response]:

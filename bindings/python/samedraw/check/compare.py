@@ -17,6 +17,7 @@ from samedraw.check.seeds import common_length
 
 _MARGINS = np.geomspace(1e-6, 32, 256)
 _SAME_LOGPROBS = 1e-6
+_SIDES = ("the target", "the other side")
 
 
 def common_requests(first: Run, second: Run) -> Iterator[tuple[Exchange, Exchange]]:
@@ -116,13 +117,14 @@ class _Comparer:
         a, b = ours.choices[index].tokens, theirs.choices[index].tokens
         if position in (len(a), len(b)):
             return not self._same_rules, f"{start}, where one ends and the other goes on"
-        for judge, exchange in zip(self._judges, (ours, theirs), strict=True):
+        for side, judge, exchange in zip(_SIDES, self._judges, (ours, theirs), strict=True):
             for draws in judge.draws_of(exchange):
                 refuted = None if draws.refuted is None else draws.replay.positions[draws.refuted]
                 if draws.replay.index == index and refuted == position:
-                    return False, f"{start}, which {judge.run.server.url} drew wrongly"
+                    return False, f"{start}, which {side} drew wrongly"
         replay = Replay(self._judges[0].run.server, ours, index)
-        if not self._same_noise and ours.probe.params.get("temperature") != 0:
+        same_noise = self._same_noise and (index == 0 or self._same_rules)
+        if not same_noise and ours.probe.params.get("temperature") != 0:
             return True, f"{start}, since the two draw with different noise"
         if moved <= _SAME_LOGPROBS and not replay.is_exact:
             return False, f"{start}, though the logprobs and the seed are the same"

@@ -56,10 +56,6 @@ class Dialect(ABC):
         """The fields with which a `Runner` does what this engine should do with `params`."""
         return {"filter_order": self.filter_order} | params
 
-    def seed_of(self, seed: int, index: int) -> int:
-        """The seed of one of a request's n completions."""
-        return seed + index
-
     def _fields(self, probe: Probe) -> dict[str, Any]:
         """The probe's parameters, with the field that closes its vocabulary."""
         fields: dict[str, Any] = _NEUTRAL | probe.params
@@ -146,9 +142,6 @@ class Sglang(Dialect):
         "min_tokens": "min_new_tokens",
         "seed": "sampling_seed",
     }
-
-    def seed_of(self, seed: int, index: int) -> int:
-        return (seed + index * 0x9E3779B97F4A7C15) % 2**64
 
     def request(self, probe: Probe) -> Request:
         server, fields = self.server, self._fields(probe)

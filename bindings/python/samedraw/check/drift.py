@@ -58,7 +58,7 @@ class RawRows:
                 scored = enumerate(choice.prompt_rows)
                 drawn = enumerate(choice.rows, len(probe.prompt))
                 for length, row in scored if probe.scores_prompt else drawn:
-                    self._rows[tuple(probe.closed), text[:length]] = row
+                    self._rows.setdefault((tuple(probe.closed), text[:length]), row)
 
     def along(self, exchange: Exchange) -> dict[int, Row]:
         """The rows for the positions of a reply, where there are any."""

@@ -130,7 +130,7 @@ class Judge:
             if exchange.status >= 500:
                 cause = f"the server failed with status {exchange.status}: {exchange.error}"
                 tally.faults.append(_Fault(cause, exchange))
-            elif exchange.status != 200:
+            elif exchange.status != 200 or exchange.error:
                 refused = self._tallies["context"] if probe.rescores and not probe.closed else tally
                 refused.refusal = exchange.error or f"status {exchange.status}"
             elif len(exchange.choices) != probe.n:

@@ -96,9 +96,13 @@ class Replay:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the logprobs say which token had to be drawn."""
+        """Whether the logprobs say which token had to be drawn.
+
+        Of n completions only the first keeps the seed. Each front end has its rule for the others.
+        """
         params = self.probe.params
-        return params.get("temperature") == 0 or (self.server.replays and "seed" in params)
+        has_noise = self.server.replays and "seed" in params and self.index == 0
+        return has_noise or params.get("temperature") == 0
 
     def at_drawn(self, table: NDArray[Any]) -> NDArray[Any]:
         """Each row's entry for the token that the server drew."""
@@ -157,7 +161,7 @@ class Replay:
         dialect = dialect_of(self.server)
         given = {**self.probe.params, **changes}
         fields = dialect.meaning({name: v for name, v in given.items() if v is not None})
-        fields["seed"] = dialect.seed_of(fields.get("seed", 0), self.index)
+        fields.setdefault("seed", 0)
         if (names := _STILL_TO_APPLY.get(self._mode)) is None:
             return fields
         rest = {name: fields[name] for name in names if name in fields}

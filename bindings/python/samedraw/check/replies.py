@@ -77,6 +77,7 @@ class _Part(BaseModel):
 
 class _Usage(BaseModel):
     prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class _Body(BaseModel):
@@ -126,10 +127,13 @@ class Reader:
                 choices = [_generated(probe, _Generated.model_validate_json(response.body))]
             else:
                 events = self._events(response.body) if probe.stream else [response.body]
-                bodies = [_Body.model_validate_json(event) for event in events]
+                bodies = [_Body.model_validate_json(event) for event in events or [b""]]
                 if failed := [event for event, b in zip(events, bodies, strict=True) if b.error]:
                     return self.exchange(probe, request, Response(500, failed[0]))
                 choices = self._choices(probe, bodies)
+                if self._has_gaps(probe, bodies[-1], choices):
+                    exchange.error = "it leaves out tokens that end in the middle of a character"
+                    return exchange
             exchange.choices = [Choice.model_validate(vars(choice)) for choice in choices]
         except ValidationError as error:
             raise unreadable(self._client, request, error) from None
@@ -163,6 +167,12 @@ class Reader:
             for choice in choices:
                 choice.prompt_length = length
         return choices
+
+    def _has_gaps(self, probe: Probe, body: _Body, choices: list[Choice]) -> bool:
+        """llama-server gives one entry for all the tokens of a character."""
+        if self._server.engine != "llama.cpp" or probe.closed or not (body.usage and choices):
+            return False
+        return body.usage.completion_tokens > len(choices[0].tokens)
 
     def _choice(self, parts: list[_Part]) -> Choice:
         choice = Choice()
