@@ -75,6 +75,18 @@ def test_a_repetition_penalty_is_applied_once(more, hides_prompt, leaves_penalti
     assert plan.params.repetition_penalty == penalty
 
 
+def test_raw_logprobs_never_include_a_penalty():
+    def plan(**more):
+        raw = {"logprobs_mode": "raw_logprobs"}
+        return plan_of(
+            request({"return_logprob": True}, repetition_penalty=1.5, custom_params=raw, **more)
+        )
+
+    assert not plan().leaves_penalties
+    with pytest.raises(ValueError, match="raw_logprobs would include this request's penalties"):
+        plan(presence_penalty=1.0)
+
+
 def test_a_temperature_in_custom_params_undoes_greedy():
     params = plan_of(request(temperature=0, custom_params={"temperature": 2})).params
     assert (params.temperature, params.top_k) == (2, 0)

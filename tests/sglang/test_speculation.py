@@ -1,9 +1,14 @@
 """Chains and blocks of drafts, in SGLang's own workers and result processing, with no server."""
 
 import math
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from sglang.srt.managers.scheduler_components.internal_state import (
+    SchedulerInternalStateController,
+    UpdateRejected,
+)
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang_in_process import LOGITS, VOCAB, plain_run, plain_tokens, to_host
 from sglang_rounds import ROUNDS, speculate
@@ -151,3 +156,14 @@ def test_a_loop_ends_a_request_where_it_would_with_no_drafts(engine, algorithm):
         speculate(engine, algorithm, [req], [[5, 5, 5]])
     assert list(req.output_ids_through_stop) == [5] * 7
     assert req.finished_reason.to_json()["type"] == "length"
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE"])
+@pytest.mark.usefixtures("engine")
+def test_a_running_server_cannot_be_given_a_lossy_threshold():
+    validate, name = SchedulerInternalStateController._validate_accept_threshold, "threshold"
+    controller = MagicMock()
+    controller.scheduler.spec_algorithm.is_dflash.return_value = False
+    validate(controller, name, 1.0)
+    with pytest.raises(UpdateRejected, match="samedraw cannot be combined with threshold below 1"):
+        validate(controller, name, 0.5)

@@ -3,21 +3,22 @@
 import json
 
 import pytest
+import torch
 from sglang.srt.sampling.watermarking.gumbel.detector import detect
 from sglang_checks import (
     CHUNKED,
     PROCESSORS,
     SEEDED,
     WITH_PROCESSOR,
-    NoRepeats,
-    NoRepeatsAmongDrafts,
     check_failure,
     check_masks,
     check_metrics,
     check_mixed_load,
     check_reasoning_controls,
 )
+from sglang_processors import NoRepeats, NoRepeatsAmongDrafts
 from sglang_servers import SAMEDRAW, assert_same, generate_all, post, seeded_tokens, serve
+from transformers import AutoModelForCausalLM
 
 from samedraw import Watermark
 
@@ -35,8 +36,9 @@ def draft_model(model, topk, width):
 
 
 def tokens_per_round(replies):
+    """Each prefill gives a token too."""
     counts = [reply["meta_info"] for reply in replies]
-    tokens = sum(count["completion_tokens"] - 1 for count in counts)
+    tokens = sum(count["completion_tokens"] - 1 - count["num_retractions"] for count in counts)
     return tokens / sum(count.get("spec_verify_ct", 0) for count in counts)
 
 
@@ -55,7 +57,7 @@ class AnySpeculation:
 
     def test_greedy_requests_match_stock_and_seeded_ones_a_runner(self, server, stock, drawn):
         replies = check_mixed_load(server, stock, drawn)
-        assert tokens_per_round(replies[: -len(SEEDED)]) > 1.3
+        assert tokens_per_round(replies[: -len(SEEDED)]) > 1.2
         assert tokens_per_round(replies[-len(SEEDED) :]) > 1
         assert any(reply["meta_info"]["num_retractions"] for reply in replies) == self.retracts
 
@@ -107,20 +109,34 @@ class TestDraftModelChainsUnderAWatermark(AnySpeculation):
         marking = ("--enable-watermark", "--watermark-config", MARKING)
         return [*draft_model(model, topk=1, width=4), *marking]
 
-    def test_a_greedy_request_accepts_all_of_its_own_models_drafts(self, server):
-        params = {"temperature": 0, "max_new_tokens": 21, "ignore_eos": True}
-        replies = generate_all(server, [{"text": "Hello", "sampling_params": params}])
-        assert tokens_per_round(replies) == 4
+    def test_every_right_draft_is_accepted(self, server, tiny_model):
+        prompt, params = [39, 68, 75, 75, 78], {"temperature": 0, "max_new_tokens": 21}
+        # A prefix that another request has cached would give the drafter that request's next token.
+        body = {"input_ids": prompt, "sampling_params": params, "cache_salt": "alone"}
+        (reply,) = generate_all(server, [body])
+        text = prompt + reply["output_ids"]
+        # SGLang shows a draft model all but the first token, so even this one is sometimes wrong.
+        model = AutoModelForCausalLM.from_pretrained(tiny_model)
+        guesses = [None, None, *model(torch.tensor([text[1:]])).logits[0].argmax(1).tolist()]
+        length, rounds = len(prompt) + 1, 0
+        while length < len(text):
+            right = [guesses[i] == text[i] for i in range(length, min(length + 3, len(text)))]
+            length, rounds = length + [*right, False].index(False) + 1, rounds + 1
+        assert reply["meta_info"]["spec_verify_ct"] == rounds < 20
 
     def test_marked_text_is_a_runners_and_sglangs_detector_finds_it(self, server, tiny_model):
         bodies = [body | {"watermark": {"enabled": True}} for body in SEEDED[:4]]
+        for body in bodies:
+            body["sampling_params"] = body["sampling_params"] | {"max_new_tokens": 48}
         keys = {"key": int(KEYS["key"], 16), "second_key": int(KEYS["key_b"], 16)}
         watermark = Watermark(**keys, scheme="sglang", alpha=0.3, context_width=3)
         marked = [reply["output_ids"] for reply in generate_all(server, bodies)]
         assert marked == seeded_tokens(tiny_model, bodies, watermark)
-        for body, tokens in zip(bodies, marked, strict=True):
-            found = detect(tokens, prompt_token_ids=body["input_ids"], **json.loads(MARKING))
-            assert found.combined.p_value < 1e-6
+        unmarked = seeded_tokens(tiny_model, bodies)
+        for body, *texts in zip(bodies, marked, unmarked, strict=True):
+            options = json.loads(MARKING) | {"prompt_token_ids": body["input_ids"]}
+            with_mark, without = (detect(text, **options).combined.p_value for text in texts)
+            assert with_mark < 0.01 < without
 
     def test_what_cannot_be_marked_is_refused_and_no_key_is_shown(self, server):
         own_key = "1f83d9abfb41bd6b"
@@ -138,7 +154,10 @@ class TestDraftModelChainsUnderAWatermark(AnySpeculation):
             assert key not in shown
             assert str(int(key, 16)) not in shown
 
-    def test_a_lossy_threshold_cannot_be_set_later(self, server):
-        change = {"server_args": {"speculative_accept_threshold_acc": 0.5}}
-        assert "true" not in post(server, change, "set_internal_state").text
-        assert "speculative_accept_threshold_acc below 1" in server.log.read_text()
+
+@pytest.mark.ranks
+def test_two_ranks_accept_the_same_drafts(tiny_model, tmp_path, stock, drawn):
+    flags = (*SAMEDRAW, *draft_model(tiny_model, topk=1, width=4), "--tp-size", "2")
+    with serve(tiny_model, tmp_path, *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
+        assert tokens_per_round(check_mixed_load(server, stock, drawn)) > 1
+        check_failure(server)

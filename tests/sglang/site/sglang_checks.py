@@ -5,11 +5,7 @@ import math
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from sglang.srt.sampling.custom_logit_processor import (
-    CustomLogitProcessor,
-    DisallowedTokensLogitsProcessor,
-    output_ids_with_uncommitted,
-)
+from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 from sglang_servers import assert_same, generate_all, greedy_bodies, post, seeded_bodies, stream
 
 import samedraw
@@ -60,20 +56,6 @@ UNSAMPLED = [
         "token_ids_logprob": [3, 4],
     },
 ]
-
-
-class NoRepeats(CustomLogitProcessor):
-    """What `no_repeat_ngram_size=1` does. It does not tell SGLang that it can read drafts."""
-
-    def __call__(self, logits, params):
-        for row, given in zip(logits, params, strict=True):
-            req = given["__req__"]
-            row[[*req.origin_input_ids, *output_ids_with_uncommitted(req, given)]] = -math.inf
-        return logits
-
-
-class NoRepeatsAmongDrafts(NoRepeats):
-    supports_uncommitted_output_ids = True
 
 
 def check_mixed_load(server, stock, drawn):

@@ -19,6 +19,7 @@ EXTRAS = ExtraControls("SGLang")
 # SGLang measures top-p on the whole distribution, not on what top-k or min-p leave.
 _FILTER_ORDER = ("temperature", "top_n_sigma", "top_h", "top_p", "min_p", "top_k")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_RAW_MODES = ("raw_logprobs", "raw_logits")
 _ACT_ON_STOP_IDS = ("min_tokens", "min_length", "exponential_decay_length_penalty")
 
 _BUDGETS: weakref.WeakKeyDictionary[Req, int | None] = weakref.WeakKeyDictionary()
@@ -75,8 +76,14 @@ def make_plan(
         (*_PENALTIES, "penalty_last_n")
     )
     edits = given.frequency_penalty or given.presence_penalty or given.logit_bias
-    has_more = bool(extras or edits or is_marked)  # A watermark's context reaches into the prompt.
+    # A watermark's context reaches into the prompt.
+    has_more = bool(extras.keys() - {"logprobs_mode"} or edits or is_marked)
     leaves_penalties = scales_output and has_more
+    if leaves_penalties and req.return_logprob and extras.get("logprobs_mode") in _RAW_MODES:
+        raise ParameterError(
+            f"{extras['logprobs_mode']} would include this request's penalties, which SGLang "
+            "applies first; give repetition_penalty in custom_params, where it counts the prompt"
+        )
     if not leaves_penalties:
         fields.update({name: getattr(given, name) for name in _PENALTIES})
         fields["min_tokens"] = given.min_new_tokens

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import torch
 from sglang.srt.managers.req_types import FINISH_LENGTH
 
 from samedraw import Runner, SamplingParams
-from samedraw._adapter.hooks import wrap
+from samedraw._adapter.hooks import replace
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -24,6 +25,8 @@ def stop_at_loop(req: Req, rule: Any, make_runner: Callable[..., Runner]) -> Non
     """
     if "update_finish_state" in vars(req):  # It is queued again, after a retraction.
         return
+    stock = type(req).update_finish_state
+    req = weakref.proxy(req)  # The request will hold these functions, and must not hold itself.
     runner = make_runner(1, stop=True)
     params = SamplingParams(temperature=0, repetition_detection=rule)
     num_seen = None
@@ -40,12 +43,12 @@ def stop_at_loop(req: Req, rule: Any, make_runner: Callable[..., Runner]) -> Non
         any_logits = torch.zeros(1, runner.vocab_size, dtype=torch.bfloat16)
         return not runner.step([_ID], any_logits, commit=False).num_sampled
 
-    def update(stock: Callable[..., Any], new_accepted_len: int = 1) -> None:
+    def update(new_accepted_len: int = 1) -> None:
         is_live = req.to_finish is None and not req.finished()
-        stock(new_accepted_len)
+        stock(req, new_accepted_len)
         if is_live and new_accepted_len and has_looped(new_accepted_len):
             length = len(runner.output_token_ids(_ID))
             if not req.finished() or length < (req.finished_len or len(req.output_ids)):
                 req.finished_reason, req.finished_len = FINISH_LENGTH(length), length
 
-    wrap(req, "update_finish_state", update)
+    replace(req, "update_finish_state", update)
