@@ -36,11 +36,15 @@ def saved(tmp_path):
         "\n\ufeff".join(LINES),
         "".join(LINES),
         f"// first\n{LINES[0]}  # second\n{LINES[1]}\n",
+        ",\n".join(LINES),
+        f"```json\n{CLEAN}```\n",
+        f"[\n// first\n{LINES[0]},  # second\n{LINES[1]},\n]",
         json.dumps(RECORDS),
+        "\ufeff".join(f"[{line}]" for line in LINES),
         json.dumps(RECORDS, indent=2),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_file_gives_the_same_records_however_it_was_saved(saved, text, encoding):
     assert [record for _, record in read_records(saved(text.encode(encoding)))] == RECORDS
@@ -49,6 +53,20 @@ def test_a_file_gives_the_same_records_however_it_was_saved(saved, text, encodin
 def test_a_text_file_has_a_prompt_on_each_line(saved):
     path = saved("\ufeff one \r\n\r\n{two}\r\n", "in.txt")
     assert read_records(path) == [(f"{path}, line 1", " one "), (f"{path}, line 3", "{two}")]
+
+
+def test_a_prompt_of_a_text_file_may_open_with_json(saved):
+    prompt = '{"a": 1} is a JSON object with the key'
+    assert [text for _, text in read_records(saved(f"{prompt}\nHi", "in.txt"))] == [prompt, "Hi"]
+
+
+@pytest.mark.parametrize("text", ['"a"\n"b"', '"a", # one\n"b",\n', '[\n"a", # one\n"b"]'])
+def test_bare_strings_are_records_with_their_lines(saved, text):
+    path, first = saved(text), 1 + text.startswith("[")
+    assert read_records(path) == [
+        (f"{path}, line {first}", "a"),
+        (f"{path}, line {first + 1}", "b"),
+    ]
 
 
 def test_a_dash_reads_stdin(monkeypatch):
@@ -65,7 +83,7 @@ def test_a_dash_reads_stdin(monkeypatch):
         ("{}\nTell me a story", r"line 2: found 'Tell me a story'.*\.txt"),
         ('{}\n{"seed": 1, "seed": 2}', "line 2: .*the key 'seed' appears twice"),
         ('{}\n{"seed": 1, }', "line 2: not valid JSON: .* line 2 column 1[13]"),
-        ("[{},\n{}\n", "not valid JSON: Expecting ',' delimiter: line 3"),
+        ("[{},\n{}\n", "line 2: the array has no closing"),
         ('{}\n"Café"'.encode("cp1252"), "line 2: .* byte 0xe9 .* save the file as UTF-8"),
         ("{}\n" + "[" * 100_000, "line 2: .*recursion"),
     ],
@@ -81,9 +99,11 @@ def test_a_broken_file_gets_the_line_and_the_cause(saved, data, message):
     [
         ("in.csv", '"prompt"\n"Hi"\n', "CSV is not read"),
         ("in", '"id","prompt"\n"1","Hi"\n', "line 1: .* CSV is not read"),
+        ("in", '"id"\t"prompt"\n', "line 1: .* CSV is not read"),
         ("in", '"Hi";1\n', "line 1: .* CSV is not read"),
         ("in", '"Hi"\n"Say ""no"""\n', "line 2: .* CSV is not read"),
         ("in.txt", CLEAN, "holds JSON"),
+        ("in.txt", LINES[0] + " # one", "holds JSON"),
         ("in.txt", "# prompts\n" + json.dumps(RECORDS, indent=2), "holds JSON"),
         ("in.txt", json.dumps(["a", "b"]), "holds JSON"),
         ("in.txt", json.dumps(["a", "b"], indent=2), "holds JSON"),
@@ -92,7 +112,7 @@ def test_a_broken_file_gets_the_line_and_the_cause(saved, data, message):
         ("in.txt", "一二".encode("utf-16-le"), "UTF-16 with no BOM"),
         ("in.txt", "one\ufefftwo", "a BOM inside a line"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_file_that_would_be_misread_is_refused_with_the_cause(saved, name, data, message):
     with pytest.raises(ValueError, match=message):

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# Between records: space, comments and the BOMs of joined files.
-_SEPARATORS = re.compile(r"(?:[\s\ufeff]+|(?://|#).*)*")
+# Between records: space, commas, the BOMs of joined files, comments and Markdown fences.
+_SEPARATORS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*")
 # An object's first key, alone or in an array, or an array of strings.
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:|\[\s*".*"\s*(\]\s*\Z|,\n)')
+# What follows a quoted cell of a table: a doubled quote, or the row's next cell.
+_NEXT_CELL = re.compile(r'"| *[,;\t][ \t]*[^\s#/]')
 _FORMATS = "expected JSON Lines, or plain text in a .txt file; CSV is not read"
 
 
@@ -37,14 +39,14 @@ def read_records(path: str, *, text_per_line: bool = True) -> list[tuple[str, An
     """Each record of a file, after the place where it starts.
 
     A .txt file has a text on each line, or is one text. Any other file holds JSON: one value after
-    another, or a single array of them.
+    another, or arrays of them.
     """
     if path.lower().endswith((".csv", ".tsv")):  # A quoted column, header and all, is valid JSON.
         raise ValueError(f"{path}: {_FORMATS}")
     text = read_text(path)
     if not _is_plain_text(path):
         records = list(_json_records(path, text))
-    elif _JSON_START.match(text, _skip(text, 0)):
+    elif _is_json(text):
         raise ValueError(f"{path} holds JSON, but a .txt file is plain text; name it *.jsonl")
     elif not text_per_line:
         records = [(path, text.replace("\ufeff", "").rstrip("\n"))] if text.strip() else []
@@ -68,20 +70,37 @@ def read_object(path: str) -> dict[str, Any]:
 
 def _json_records(path: str, text: str) -> Iterator[tuple[str, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, start, end = 1, 0, 0
+    line, start, end, in_array = 1, 0, 0, False
     while (position := _skip(text, end)) < len(text):
         line, start = line + text.count("\n", start, position), position
         place = f"{_name(path)}, line {line}"
-        if text[start] not in '{["' or (0 < end == start and text[start] == '"'):
+        # An array is read item by item, since comments may stand between its records.
+        if text[start] == ("]" if in_array else "["):
+            in_array, end = not in_array, start + 1
+            continue
+        if text[start] not in '{["':
             raise ValueError(f"{place}: found {text[start : start + 20]!r}, but {_FORMATS}")
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{place}: not valid JSON: {error}") from None
-        if isinstance(value, list):
-            yield from ((f"{_name(path)}, item {n}", item) for n, item in enumerate(value, start=1))
-        else:
-            yield place, value
+        if isinstance(value, str) and not in_array and _NEXT_CELL.match(text, end):
+            raise ValueError(f"{place}: found several cells, but {_FORMATS}")
+        yield place, value
+    if in_array:
+        raise ValueError(f"{_name(path)}, line {line}: the array has no closing ]")
+
+
+def _is_json(text: str) -> bool:
+    """Whether a text opens with a record, and not with a prompt that quotes one and goes on."""
+    start = _skip(text, 0)
+    if not _JSON_START.match(text, start):
+        return False
+    try:
+        _, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return True
+    return not re.match(r"[ \t,.:;]*\w", text[end:])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
