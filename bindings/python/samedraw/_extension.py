@@ -34,3 +34,8 @@ def info() -> Info:
         "cuda_archs": _C.cuda_archs(),
         "nccl": bool(_C.cuda_archs()) and torch.distributed.is_nccl_available(),
     }
+
+
+def sampling_device(device: torch.device) -> torch.device:
+    """Where to sample logits that are on `device`: there if this build can, else on the CPU."""
+    return device if device.type == "cuda" and info()["cuda_archs"] else torch.device("cpu")

@@ -217,6 +217,12 @@ def test_the_loop_may_be_a_partial_but_cannot_be_called_by_other_code(model):
         theirs(model, custom_generate=lambda *args, **kwargs: loop(*args, **kwargs))
 
 
+def test_other_callers_arguments_reach_a_wrapped_method(model):
+    assert samedraw.transformers.generate
+    _, left = model._prepare_generation_config(generation_config=None, model=1, original=2)
+    assert left == {"model": 1, "original": 2}
+
+
 def test_the_first_call_of_a_process_is_like_any_other(model, tmp_path):
     model.save_pretrained(tmp_path)
     script = f"""

@@ -233,6 +233,23 @@ def test_max_tokens_may_exceed_a_length_that_the_call_did_not_give(saving, saved
     assert torch.equal(got.sequences[0], expected[0])
 
 
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_a_saved_forced_eos_comes_last_when_min_tokens_moves_the_end(saving):
+    got = saving(forced_eos_token_id=EOS).generate(
+        **INPUTS, custom_generate=samedraw.transformers.generate, sampling_params={"min_tokens": 25}
+    )
+    assert (got[:, 5:] == EOS).nonzero().tolist() == [[row, 24] for row in range(3)]
+
+
+def test_a_dict_cannot_replace_the_calls_do_sample(model):
+    with pytest.raises(samedraw.ParameterError, match="False conflicts with do_sample=True"):
+        ours(model, do_sample=False, sampling_params={"do_sample": True})
+
+
+def test_a_seed_that_means_none_makes_no_row_sample(model):
+    assert torch.equal(ours(model, sampling_params={"seed": -1}), theirs(model))
+
+
 def test_a_row_replaces_a_saved_control_that_is_tied_to_a_position(saving):
     model = saving(forced_eos_token_id=EOS, begin_suppress_tokens=[5], min_new_tokens=8)
     params = [

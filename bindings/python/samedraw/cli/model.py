@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from samedraw._extension import sampling_device
 from samedraw.cli.arguments import DEFAULT_THREADS
 from samedraw.text import Codec, Detokenizer
 
@@ -118,8 +119,6 @@ class Model:
         self, spec: ModelSpec, vocab_size: int | None = None, *, allow_classifier: bool = False
     ) -> None:
         transformers = _transformers()
-        from samedraw.transformers import sampling_device  # Here, since it loads much of that.
-
         self.vocab_size = vocab_size  # The logits' later columns are left out.
         torch.set_num_threads(spec.threads)
         config = _load(transformers.AutoConfig, spec.name)

@@ -8,10 +8,10 @@ is run greedily, over a logits processor that draws with samedraw and marks the 
 
 import importlib.util
 
+from samedraw._extension import sampling_device
 from samedraw.transformers import call, whisper
 from samedraw.transformers.loop import generate
 from samedraw.transformers.padded import PaddedLogprobs
-from samedraw.transformers.sampler import sampling_device
 
 __all__ = ["PaddedLogprobs", "generate", "sampling_device"]
 

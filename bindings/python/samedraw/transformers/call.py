@@ -86,11 +86,13 @@ def install(loop: Method) -> None:
         return own | {name: usual[name] for name in _LOOP_ARGUMENTS if name in usual}
 
     @wraps_method(GenerationMixin, "_prepare_generation_config")
-    def note_settings(original: Method, model: Any, generation_config: Any, **kwargs: Any) -> Any:
+    def note_settings(
+        original: Method, model: Any, /, generation_config: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
         is_ours = kwargs.pop(_IS_OURS, False)
         if kwargs.get("cache_implementation") == "paged" and kwargs.keys() & _OUR_KEYWORDS:
             raise ValueError("with cache_implementation='paged', transformers runs no custom loop")
-        config, model_kwargs = original(model, generation_config, **kwargs)
+        config, model_kwargs = original(model, generation_config, *rest, **kwargs)
         if is_ours and not hasattr(config, "_samedraw_call"):  # Whisper's outer call has done it.
             Call.attach(config, model, generation_config, kwargs)
         return config, model_kwargs

@@ -33,7 +33,7 @@ FILTER_FIELDS = tuple(field for field, _ in _FILTERS.values())
 EDIT_FIELDS = ("repetition_penalty", "no_repeat_ngram_size", *_BY_POSITION.values())
 # The config's processors that cannot serve a row which sets the key.
 _ALSO_OUTDATES = {
-    "min_tokens": ("min_length", "min_new_tokens"),
+    "min_tokens": ("min_length", "min_new_tokens", "forced_eos_token_id"),  # It may move the end.
     "min_length": ("min_new_tokens",),
     "max_tokens": ("forced_eos_token_id",),
 }

@@ -21,10 +21,9 @@ from samedraw.transformers.call import Call
 from samedraw.transformers.processors import EDIT_FIELDS, FILTER_FIELDS
 
 _FOR_GENERATE = ("max_length", "remove_invalid_values", "forced_decoder_ids", *TENSOR_OUTPUTS)
-# These have a part only in a draw, so a row that sets one means to sample.
+# Like a seed, these have a part only in a draw, so a row that sets one means to sample.
 _FOR_SAMPLING = {
     *FILTER_FIELDS,
-    "seed",
     "top_n_sigma",
     "xtc_probability",
     "dynatemp_range",
@@ -91,7 +90,8 @@ def with_defaults(row: Row, edits: dict[str, Any], config: Any, stated: set[str]
     elif row.do_sample or config.do_sample:
         samples = True
     else:
-        samples = "do_sample" not in stated and not own.isdisjoint(_FOR_SAMPLING)
+        means_to = params.seed is not None or not own.isdisjoint(_FOR_SAMPLING)
+        samples = means_to and "do_sample" not in stated
     filters = {
         name: value
         for name in (FILTER_FIELDS if samples or params.thinking_params else ())
@@ -119,6 +119,13 @@ def check_conflicts(rows: list[Row], call: Call) -> None:
             return True
         return bool(getattr(params, name) != getattr(SamplingParams.from_dict({name: value}), name))
 
+    if call.keywords.get("do_sample") is False and all(
+        row.do_sample and "temperature" not in row.params.fields_set for row in rows
+    ):
+        raise ParameterError(
+            "generate's do_sample=False conflicts with do_sample=True in sampling_params; "
+            "set it in one place"
+        )
     filters = () if call.keywords.get("do_sample") is False else FILTER_FIELDS
     for name in ("do_sample", *filters, *EDIT_FIELDS):
         value = call.keywords.get(name)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samedraw._extension import info
+from samedraw._extension import sampling_device
 from samedraw.errors import ParameterError
 from samedraw.lists import Lists, TokenLogprobs
 from samedraw.params import SamplingParams, is_greedy
@@ -24,11 +24,6 @@ _AFTER_FILTERS = {
     *("return_sampling_mask", "max_kept_tokens", "seed", "watermark", "trace_decode_token_ids"),
     *("min_tokens", "max_tokens", "stop_token_ids", "ignore_eos", "repetition_detection"),
 }
-
-
-def sampling_device(device: torch.device) -> torch.device:
-    """Where to sample logits that are on `device`: there if this build can, else on the CPU."""
-    return device if device.type == "cuda" and info()["cuda_archs"] else torch.device("cpu")
 
 
 class Sampler:

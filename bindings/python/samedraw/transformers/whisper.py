@@ -7,6 +7,7 @@ dicts in its segments, or stacks the fields that it knows into a new result.
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +70,10 @@ def install(loop: Method) -> None:
     from transformers.models.whisper.generation_whisper import WhisperGenerationMixin as Whisper
 
     @wraps_method(Whisper, "_prepare_generation_config")
-    def note_settings(original: Method, model: Any, generation_config: Any, **kwargs: Any) -> Any:
-        config, model_kwargs = original(model, generation_config, **kwargs)
+    def note_settings(
+        original: Method, model: Any, /, generation_config: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
+        config, model_kwargs = original(model, generation_config, *rest, **kwargs)
         if is_loop(kwargs.get("custom_generate"), loop):
             Call.attach(config, model, generation_config, kwargs)
         return config, model_kwargs
@@ -89,24 +92,18 @@ def install(loop: Method) -> None:
         return original(model, *args, **given)
 
     @wraps_method(Whisper, "_need_fallback")
-    def note_verdict(
-        original: Method,
-        model: Any,
-        sequence: Any,
-        outputs: Any,
-        index: int,
-        processors: Any,
-        config: Any,
-        *rest: Any,
-    ) -> Any:
-        again, skip = original(model, sequence, outputs, index, processors, config, *rest)
+    def note_verdict(original: Method, *args: Any, **named: Any) -> Any:
+        again, skip = original(*args, **named)
+        config = inspect.signature(original).bind(*args, **named).arguments["generation_config"]
         if (segment := Segment.of(config)) is not None:
             segment.verdicts.append(bool(again))
         return again, skip
 
     @wraps_method(Whisper, "_stack_split_outputs")
-    def stack_fields(original: Method, model: Any, rows: Any, *rest: Any) -> Any:
-        result = original(model, rows, *rest)
+    def stack_fields(
+        original: Method, model: Any, seek_outputs: Any, *rest: Any, **named: Any
+    ) -> Any:
+        result, rows = original(model, seek_outputs, *rest, **named), seek_outputs
         if "finish_reason" in rows[0]:
             result["logprobs"] = [row["logprobs"] for row in rows]
             result["finish_reasons"] = [row["finish_reason"] for row in rows]
