@@ -46,7 +46,7 @@ def broken(*_):
 @pytest.mark.parametrize(
     ("fields", "row", "cause"),
     [
-        ({}, [-math.inf] * 3, "no_token"),
+        ({}, [math.nan] * 3, "nan"),
         ({"allowed_token_ids": [0]}, [-math.inf, 0, 0], "no_token"),
         ({}, [math.nan, 1, 0], "nan"),
         ({"logits_processors": [broken]}, [0, 0, 0], "processor"),

@@ -13,6 +13,7 @@ Cause = Literal["refused", "nan", "no_token", "processor", "limit", "other"]
 # A phrase from each message of `Lists.errors`. The first that matches gives the cause.
 _PHRASES: dict[str, Cause] = {
     "a logits processor failed": "processor",
+    "every logit is NaN or -inf": "nan",  # A model that has broken down gives whole rows of NaN.
     "no token is left to sample": "no_token",
     "NaN": "nan",
     "the history has reached": "limit",
