@@ -178,6 +178,8 @@ def test_prompt_logprobs_have_a_row_for_each_token_after_the_first():
         [t, *row.topk(2).indices.tolist()] for t, row in zip(PROMPT[1:], table, strict=True)
     ]
     torch.testing.assert_close(values, table.gather(1, ids.long()))
+    out, _ = score_prompt(prompt_logprobs=2, prompt_logprob_start=2)
+    assert to_model_runner_output(out).prompt_logprobs_dict["a"][0].tolist() == ids[1:].tolist()
 
 
 def test_named_tokens_in_the_prompt_have_a_table_of_their_own():

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from vllm.sampling_params import RepetitionDetectionParams
 
 import samedraw
-from samedraw.vllm import to_sampling_params
+from samedraw.vllm import support, to_sampling_params
 
 
 def converted(tokenizer=None, **fields):
@@ -108,5 +108,8 @@ def test_ids_to_score_in_the_prompt_start_at_the_same_token():
         "prompt_logprob_token_ids": [[5, 6], [7, -1]],
         "prompt_logprob_start": 2,
     }
-    with pytest.raises(ValueError, match="cannot be combined with prompt_logprobs"):
-        converted(prompt_logprobs=1, **fields)
+    if support.release() < (0, 34):
+        with pytest.raises(ValueError, match="cannot be combined with prompt_logprobs"):
+            converted(prompt_logprobs=1, **fields)
+    else:
+        assert converted(prompt_logprobs=1, prompt_logprob_start=1)["prompt_logprob_start"] == 2

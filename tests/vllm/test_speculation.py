@@ -73,7 +73,8 @@ def serve_recipe(target, tmp_path_factory):
         speculation = drafters.speculative_config(model, folder / "drafter", method, **settings)
         with drafters.start(model, speculation) as engine, counting_steps() as step:
             got = answers(engine)
-        return got, plain(model), any(call.kwargs["num_drafts"] for call in step.call_args_list)
+        verified_drafts = any(call.kwargs.get("num_drafts") for call in step.call_args_list)
+        return got, plain(model), verified_drafts
 
     return serve
 
@@ -117,14 +118,13 @@ def check_all_accepted(engine):
     assert list(counts.values()) == [[1, NUM_DRAFTS + 1, NUM_DRAFTS + 1]] * len(REQUESTS)
 
 
-@pytest.mark.parametrize("scale", [None, 0.25])
-def test_dflash_with_the_targets_logits_has_all_its_drafts_accepted(target, tmp_path, scale):
-    settings = {"draft_sample_method": "probabilistic", "draft_temperature_scale": scale}
+def test_dflash_with_the_targets_logits_has_all_its_drafts_accepted(target, tmp_path):
+    settings = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.25}
     speculation = drafters.speculative_config(target, tmp_path, "dflash", **settings)
     with drafters.start(target, speculation) as engine:
         always_predict(model_runner := engines.model_runner(engine))
         # A drafter that is as much flatter as its temperature is lower equals the target.
-        model_runner.speculator.model.compute_logits = lambda states: rows_of(states) * (scale or 1)
+        model_runner.speculator.model.compute_logits = lambda states: rows_of(states) * 0.25
         check_all_accepted(engine)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import pad
@@ -37,10 +37,10 @@ def to_tensors(out: Output, num_named: int) -> LogprobsTensors | None:
 
 
 def score(
-    logits: torch.Tensor, top_n: int, token_ids: torch.Tensor, *, raw_logits: bool
+    logits: torch.Tensor, top_n: int, token_ids: torch.Tensor, **options: Any
 ) -> LogprobsTensors:
-    """Score one given token per row, with the row's top n after it."""
-    scores = samedraw.score(logits, token_ids, top_n=top_n, raw_logits=raw_logits)
+    """Score one given token per row, with the row's top n after it. `options` are `score`'s."""
+    scores = samedraw.score(logits, token_ids, top_n=top_n, **options)
     ids, values = token_ids.to(torch.int32)[:, None], scores.logprobs[:, None]
     if scores.top_token_ids is not None and scores.top_logprobs is not None:
         ids = torch.cat((ids, scores.top_token_ids), dim=1)

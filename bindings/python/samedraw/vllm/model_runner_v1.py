@@ -17,7 +17,7 @@ from vllm.distributed import get_pp_group
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
 from samedraw._adapter import hooks
-from samedraw.vllm import drafting, failures, logprobs, vocab_shards
+from samedraw.vllm import drafting, failures, logprobs, support, vocab_shards
 from samedraw.vllm.params import gives_logits
 from samedraw.vllm.processors import V1Processors
 from samedraw.vllm.requests import Requests
@@ -47,7 +47,7 @@ def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
     raw_logits = gives_logits(config.model_config.logprobs_mode)
     model_runner.sampler.compute_logprobs = lambda logits: logits
     model_runner.sampler.gather_logprobs = lambda logits, top_n, token_ids: logprobs.score(
-        logits, top_n, token_ids, raw_logits=raw_logits
+        logits, top_n, token_ids, raw_logits=raw_logits, on_nan=support.on_nan(config)
     )
     return adapter.requests
 

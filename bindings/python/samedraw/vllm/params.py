@@ -96,8 +96,7 @@ def to_sampling_params(vllm_params: vllm.SamplingParams, tokenizer: Any = None) 
     }
     if getattr(vllm_params, "watermarking", None) is not None:
         fields["watermark"] = _wants_watermark(vllm_params, None)
-    if getattr(vllm_params, "prompt_logprob_token_ids", None) is not None:
-        fields |= _named_in_prompt(vllm_params)
+    fields |= _prompt_fields(vllm_params)
     if vllm_params.bad_words and vllm_params.bad_words_token_ids is None:
         # vLLM's front end has not seen this request, and so has not turned them into ids.
         fields |= to_fields({"bad_words": vllm_params.bad_words}, tokenizer=tokenizer)
@@ -127,12 +126,15 @@ def _with_ending(
     return controls
 
 
-def _named_in_prompt(params: vllm.SamplingParams) -> dict[str, Any]:
+def _prompt_fields(params: vllm.SamplingParams) -> dict[str, Any]:
     """vLLM counts the start from the row before the scored token."""
-    ids, start = params.prompt_logprob_token_ids, params.prompt_logprob_start or 0
-    if start and params.prompt_logprobs is not None:
-        raise ParameterError("prompt_logprob_start cannot be combined with prompt_logprobs")
-    return {"prompt_logprob_token_ids": ids, "prompt_logprob_start": start and start + 1}
+    fields = _given(params, ("prompt_logprob_token_ids",))
+    if start := getattr(params, "prompt_logprob_start", None):
+        # Before 0.34 the start is that of the named ids alone.
+        if params.prompt_logprobs is not None and support.release() < (0, 34):
+            raise ParameterError("prompt_logprob_start cannot be combined with prompt_logprobs")
+        fields["prompt_logprob_start"] = start + 1
+    return fields
 
 
 def _given(params: vllm.SamplingParams, names: tuple[str, ...]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def to_model_runner_output(
     result = ModelRunnerOutput(**fields)
     for req_id, scores in lists.prompt_logprobs.items():
         if rows[req_id][0]:
-            _add_prompt(result, req_id, scores[1:])
+            _add_prompt(result, req_id, [entry for entry in scores if entry])
     return result
 
 
@@ -95,14 +95,13 @@ def _masks(entries: Sequence[Sequence[TokenLogprobs]]) -> Any:
     return outputs.SamplingMaskLists(token_ids, offsets, [0, *accumulate(map(len, each))])
 
 
-def _add_prompt(
-    result: ModelRunnerOutput, req_id: str, scores: Sequence[TokenLogprobs | None]
-) -> None:
-    named = [[value for _, value in entry.named] for entry in scores if entry]
+def _add_prompt(result: ModelRunnerOutput, req_id: str, scores: Sequence[TokenLogprobs]) -> None:
+    """vLLM's tables have no rows for the places before the first that is scored."""
+    named = [[value for _, value in entry.named] for entry in scores]
     if width := max(map(len, named), default=0):
         _require("prompt_token_id_logprobs_dict", "prompt_logprob_token_ids")
         rows = [row + [-math.inf] * (width - len(row)) for row in named]
         result.prompt_token_id_logprobs_dict[req_id] = torch.tensor(rows, dtype=torch.float32)
-    if not width or any(entry and entry.top for entry in scores):
+    if not width or any(entry.top for entry in scores):
         table = _table(scores, named_first=False)
         result.prompt_logprobs_dict[req_id] = LogprobsTensors(*map(torch.from_numpy, table))
