@@ -93,6 +93,12 @@ def test_the_suites_that_score_compare_samedraw_with_pytorch(capsys):
         assert "log_softmax" in theirs
 
 
+def test_the_suite_of_named_ids_compares_them_with_none(capsys):
+    assert main(["bench", "named-ids", "--score-rows", "2", "--json"]) == 0
+    table = Table(**json.loads(capsys.readouterr().out)["suites"]["named-ids"])
+    assert table.column("way") == ["samedraw.score", "with 64 ids a row"]
+
+
 def test_the_suite_of_ranks_reports_the_memory_of_one_and_of_two(capsys):
     assert main(["bench", "hidden-ranks", "--score-rows", "2", "--hidden-size", "8", "--json"]) == 0
     table = Table(**json.loads(capsys.readouterr().out)["suites"]["hidden-ranks"])

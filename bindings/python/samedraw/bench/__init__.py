@@ -14,6 +14,7 @@ SUITES = {
     "growth": "samedraw.bench.growth:growth",
     "score": "samedraw.bench.scoring:scoring",
     "gradient": "samedraw.bench.scoring:gradient",
+    "named-ids": "samedraw.bench.scoring:named_ids",
     "hidden": "samedraw.bench.scoring:hidden",
     "hidden-ranks": "samedraw.bench.scoring:hidden_on_ranks",
 }

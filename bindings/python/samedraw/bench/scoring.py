@@ -25,6 +25,7 @@ MOST_GRADIENT_ROWS = 512
 NAMED_IDS = 64
 
 Way = Callable[[], object]
+Forward = Callable[[], Sequence[Tensor]]
 Pair = tuple[Tensor, Tensor]
 
 
@@ -94,34 +95,50 @@ def _in_fp32(logits: Tensor, tokens: Tensor) -> Pair:
     return logprobs.gather(1, tokens[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
-def _both_passes(forward: Callable[[], Sequence[Tensor]], sources: Sequence[Tensor]) -> Way:
+def _both_passes(forward: Forward, sources: Sequence[Tensor]) -> Way:
     return lambda: torch.autograd.grad(sum(part.mean() for part in forward()), sources)  # type: ignore[arg-type]
 
 
-def gradient(args: argparse.Namespace) -> Table:
-    """Logprobs and entropy, forward and backward, against PyTorch and TRL."""
-    logits, tokens = _rollout(min(args.score_rows, MOST_GRADIENT_ROWS))
+def _by_samedraw(logits: Tensor, tokens: Tensor, named: Tensor | None = None) -> list[Tensor]:
+    scores = score(logits, tokens, named_token_ids=named)
+    parts = scores.logprobs, scores.entropy, scores.named_logprobs
+    return [part for part in parts if part is not None]
+
+
+def _compare_gradients(logits: Tensor, forwards: dict[str, Forward], rounds: int) -> Table:
     logits.requires_grad_()
-    likeliest = logits.detach().topk(NAMED_IDS).indices
-
-    def by_samedraw(named: Tensor | None = None) -> list[Tensor]:
-        scores = score(logits, tokens, named_token_ids=named)
-        parts = scores.logprobs, scores.entropy, scores.named_logprobs
-        return [part for part in parts if part is not None]
-
-    forwards: dict[str, Callable[[], Sequence[Tensor]]] = {
-        "samedraw.score": by_samedraw,
-        "log_softmax in fp32": lambda: _in_fp32(logits, tokens),
-    }
-    if by_trl := _from_trl("selective_log_softmax_and_entropy"):
-        forwards["TRL, in bf16"] = lambda: by_trl(logits, tokens)
-    forwards[f"samedraw.score, with {NAMED_IDS} ids a row"] = lambda: by_samedraw(likeliest)
     ways = {name: _both_passes(forward, [logits]) for name, forward in forwards.items()}
     title = (
         f"Logprobs, entropy and their gradient for {len(logits):,} rows of {VOCAB_SIZE:,} bf16 "
         "logits. Memory is beyond the logits and their gradient"
     )
-    return _compare(title, ways, len(logits), 5, logits.nbytes / 2**20)
+    return _compare(title, ways, len(logits), rounds, logits.nbytes / 2**20)
+
+
+def gradient(args: argparse.Namespace) -> Table:
+    """Logprobs and entropy, forward and backward, against PyTorch and TRL."""
+    logits, tokens = _rollout(min(args.score_rows, MOST_GRADIENT_ROWS))
+    forwards: dict[str, Forward] = {
+        "samedraw.score": lambda: _by_samedraw(logits, tokens),
+        "log_softmax in fp32": lambda: _in_fp32(logits, tokens),
+    }
+    if by_trl := _from_trl("selective_log_softmax_and_entropy"):
+        forwards["TRL, in bf16"] = lambda: by_trl(logits, tokens)
+    return _compare_gradients(logits, forwards, 3)
+
+
+def named_ids(args: argparse.Namespace) -> Table:
+    """What each row's own named ids add to both passes.
+
+    This is apart from `gradient`, whose other ways free so much memory that they slow the next.
+    """
+    logits, tokens = _rollout(min(args.score_rows, MOST_GRADIENT_ROWS))
+    likeliest = logits.topk(NAMED_IDS).indices
+    forwards: dict[str, Forward] = {
+        "samedraw.score": lambda: _by_samedraw(logits, tokens),
+        f"with {NAMED_IDS} ids a row": lambda: _by_samedraw(logits, tokens, likeliest),
+    }
+    return _compare_gradients(logits, forwards, 15)
 
 
 def _layer(args: argparse.Namespace, columns: int) -> tuple[Tensor, Tensor, Tensor]:
