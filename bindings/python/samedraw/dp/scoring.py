@@ -5,13 +5,16 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from samedraw.dp.group import AnyGroup, as_group, name_of
+from samedraw import _C
+from samedraw.dp.group import AnyGroup, as_group, find_group, name_of
 from samedraw.scoring.from_hidden import layer_sources, read_layer, scores_of_layer
 from samedraw.scoring.from_logits import scores_of_logits
 from samedraw.scoring.given import EntropyOver, OnNan, read_call
 from samedraw.scoring.ids import Kept, Named
+from samedraw.scoring.ranks import Ranks
 from samedraw.scoring.scores import Scores
 
 
@@ -118,6 +121,28 @@ def score_hidden(
         )
         layer, head = read_layer(sources, softcap, logits_dtype, reduce_hidden_grad)
     return scores_of_layer(layer, head, given, options)
+
+
+class _GroupRanks(Ranks):
+    def __init__(self, group_name: str) -> None:
+        self._group = find_group(group_name)
+        self.size = self._group.size
+
+    def together(self) -> AbstractContextManager[None]:
+        return self._group.together()
+
+    def native(self, device: torch.device) -> _C.Group:
+        return self._group.native(device)
+
+    def agree(self, call: str, values: dict[str, object]) -> None:
+        texts = [(name, str(value)) for name, value in values.items()]
+        _C.agree(self.native(torch.device("cpu")), call, texts)
+
+    def sum(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor, group=self._group._process_group)
+
+
+Ranks.of_group = _GroupRanks
 
 
 def _joined(group: AnyGroup) -> tuple[AnyGroup, AbstractContextManager[None]]:

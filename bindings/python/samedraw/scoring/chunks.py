@@ -55,7 +55,7 @@ def forward(
     layer: Layer, head: Head, given: Given, options: Options
 ) -> tuple[RowScores, int, Tensor]:
     """Also return the id of the weight's first row, and on the host which rows were scored."""
-    ranks, device = Ranks(options.group), layer.hidden.device
+    ranks, device = Ranks.named(options.group), layer.hidden.device
     group = ranks.native(device)
     with ranks.together():
         ready = Ready.of(given, device, options)
@@ -102,7 +102,7 @@ def backward(
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
     """Return the gradients of the layer's tensors. Each is summed in fp32, and then rounded."""
-    ranks, rows = Ranks(options.group), _rows_of(scored)
+    ranks, rows = Ranks.named(options.group), _rows_of(scored)
     gradient = native.Gradient(upstream, options, rows)
     hidden = taken(layer.hidden, rows).to(head.dtype)
     size, step = _num_tokens(layer, options, first_id), _tile_columns(ranks)

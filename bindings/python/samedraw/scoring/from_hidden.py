@@ -155,7 +155,7 @@ def _score_shapes(hidden: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     given, options, ctx.head = split_arguments(Given, inputs[3:])
     ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:3]]
-    ctx.ranks = Ranks(options.group)  # Keeps the group alive until the backward pass.
+    ctx.ranks = Ranks.named(options.group)  # Keeps the group alive until the backward pass.
     save(ctx, [*inputs[:3], *output[-2:]], given, options, RowScores.first_of(output))
 
 

@@ -90,7 +90,7 @@ def scores_of_logits(sources: dict[str, Tensor], given: Given, options: Options)
 
 def _score(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     given, options, _ = split_arguments(Given, arguments)
-    ranks = Ranks(options.group)
+    ranks = Ranks.named(options.group)
     with ranks.together():
         ready = Ready.of(given, logits.device, options)
         scores, first_id = native.score(logits, ready, options, ranks.native(logits.device))
