@@ -73,7 +73,7 @@ def masks(twins: Output, info: SamplingBatchInfo, width: int | None) -> Sampling
 
 
 def _by_request(rows: torch.Tensor, width: int | None) -> torch.Tensor:
-    return rows if width is None else rows.unflatten(0, (-1, width))
+    return rows if width is None else torch.unflatten(rows, 0, (-1, width))
 
 
 def _distinct(ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
