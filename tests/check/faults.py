@@ -76,6 +76,8 @@ def ignoring(name):
         if name not in _NEUTRAL or body.get(name) != _NEUTRAL[name]:
             body.pop(name, None)
         body.get("vllm_xargs", {}).pop(name, None)
+        if name == "bad_words_token_ids":
+            body.pop("bad_words", None)
 
     return on_requests(edit)
 
@@ -86,6 +88,8 @@ def scaling(name, factor):
             extras = body.get("vllm_xargs", {})
             # vLLM refuses a temperature above 2, which samedraw's worker takes in vllm_xargs.
             is_past_limit = name == "temperature" and "logprobs_mode" in extras
+            if name == "temperature" and body["max_tokens"] == 1:
+                return  # The checker is still finding out what the server offers.
             scaled = value * factor if name != "top_p" or value < 1 else 1
             (extras if is_past_limit else body)[name] = scaled
 

@@ -44,6 +44,7 @@ class Simulated:
     replicas: int = 1
     extra_kept: int = 0
     """A fault: top-p keeps this many tokens too many."""
+    _rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, call):
@@ -65,7 +66,7 @@ class Simulated:
         row = row + 0.5 * _TABLES[3, first] + 10
         row[:UNKNOWN] -= 8
         if self.drift:
-            row += np.random.default_rng().normal(0, self.drift, len(row)).astype(np.float32)
+            row += self._rng.normal(0, self.drift, len(row)).astype(np.float32)
         return torch.from_numpy(row)[None].to(self.dtype)
 
     def _complete(self, body):
@@ -76,7 +77,7 @@ class Simulated:
         choices = []
         for index in range(body.get("n") or 1):
             seed = body.get("seed")
-            seed = np.random.default_rng().integers(2**62) if seed is None else seed + index
+            seed = self._rng.integers(2**62) if seed is None else seed + index
             entries, finish = self._generate(prompt, params.replace(seed=int(seed)))
             choice = self._choice(entries, finish, body.get("stop"), is_chat)
             choices.append(choice | {"index": index, "prompt_token_ids": prompt})

@@ -6,6 +6,7 @@ import threading
 import time
 from html.parser import HTMLParser
 
+import httpx
 import pytest
 from junitparser import JUnitXml
 
@@ -160,6 +161,19 @@ def test_a_run_that_breaks_off_is_saved_with_the_reason(answer, message, capsys,
     assert message in json.loads(capsys.readouterr().out)["obstacles"][0]
     assert main(["check", str(file), "--junit", str(junit)]) == 2
     assert JUnitXml.fromfile(str(junit)).errors == 1
+
+
+def test_a_connection_that_is_reset_is_tried_again(monkeypatch):
+    request, resets = client.Client._request, [httpx.ReadError("reset")]
+
+    async def reset_once(*arguments):
+        if resets:
+            raise resets.pop()
+        return await request(*arguments)
+
+    monkeypatch.setattr(client.Client, "_request", reset_once)
+    assert command(Simulated()) == 0
+    assert resets == []
 
 
 def test_a_server_that_never_answers_is_given_up_on(capsys):

@@ -31,7 +31,7 @@ def test_with_samedraw_it_is_proved(tiny_model, tmp_path):
     with serve(tiny_model, tmp_path, *SAMEDRAW) as server:
         report = check.run(server.url)
     assert report.passed, report
-    assert with_verdict(report, "not checked") == {*NOT_PROBED, "repetition_detection"}
+    assert with_verdict(report, "not checked") == NOT_PROBED.keys()
 
 
 def test_stock_it_is_consistent_but_for_its_seeds(tiny_model, tmp_path):

@@ -1,7 +1,7 @@
 """vLLM on loopback: with samedraw on one engine and on two, and stock."""
 
 import pytest
-from harness import RUNNER, WORKER
+from harness import WORKER
 from harness.models import SMOLLM, save_tiny_model
 from harness.server import serve
 
@@ -42,12 +42,16 @@ def test_one_engine_and_two_are_proved_and_agree(tiny_model, tmp_path):
     assert len(two.comparison.pairs) > 100
 
 
-def test_stock_vllm_passes_by_replay_where_its_noise_is_samedraws(tiny_model, tmp_path):
+def test_stock_vllm_is_consistent_but_for_its_top_logprobs(tiny_model, tmp_path):
+    """Under V1, one request's logprob_token_ids replace the top logprobs of its whole batch."""
     with serve(tiny_model, tmp_path / "log") as server:
         report = check.run(server.url)
-    assert report.passed, report
-    assert ("replay" in report.deployments[0].description) == (RUNNER == "v2")
-    assert set(unchecked(report).values()) == {*NOT_PROBED.values(), "vLLM does not take it"}
+    (deployment,) = report.deployments
+    (failure,) = deployment.failures
+    assert (failure.name, report.obstacles) == ("logprobs", []), report
+    assert "top logprobs where 20 were asked for" in failure.reason
+    consistent = {one.name for one in deployment.checks if one.verdict == "consistent"}
+    assert consistent >= {"temperature", "top_p", "repetition_penalty", "seed", "chat", "n"}
 
 
 @pytest.mark.model

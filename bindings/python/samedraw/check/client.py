@@ -17,6 +17,7 @@ from samedraw.check.records import CheckError, Request
 
 LARGEST_REPLY = 2**24
 _LONGEST_QUOTE = 300
+_PAUSES = (0.1, 0.5, 2)
 # Any other status is about the request itself: the server refused it, or failed on it.
 _CANNOT_GO_ON = {
     401: "wants an API key: put it in {variable}",
@@ -94,7 +95,7 @@ class Client:
 
     async def _bounded(self, http: httpx.AsyncClient, request: Request) -> Response:
         try:
-            return await asyncio.wait_for(self._request(http, request), self._timeout)
+            return await asyncio.wait_for(self._patient(http, request), self._timeout)
         except asyncio.TimeoutError:
             problem = f"gave no whole reply within the --timeout of {self._timeout:g} s"
         except httpx.ConnectError as error:
@@ -102,6 +103,15 @@ class Client:
         except httpx.HTTPError as error:
             problem = f"broke off a reply ({self.quote(str(error)) or type(error).__name__})"
         raise CheckError(f"{self.url} {problem}")
+
+    async def _patient(self, http: httpx.AsyncClient, request: Request) -> Response:
+        """A server with a short queue, such as llama-server, resets some connections of a burst."""
+        for pause in _PAUSES:
+            try:
+                return await self._request(http, request)
+            except httpx.ReadError:
+                await asyncio.sleep(pause)
+        return await self._request(http, request)
 
     async def _request(self, http: httpx.AsyncClient, request: Request) -> Response:
         method = "GET" if request.body is None else "POST"

@@ -96,6 +96,8 @@ def ending_fault(server: Server, probe: Probe, choice: Choice) -> tuple[str, str
         name = {"length": "max_tokens", "repetition": "repetition_detection"}.get(reason)
         name = name or ("stop_token_ids" if "stop_token_ids" in params else "ignore_eos")
         return name, "EOS does not end a reply" if name == "ignore_eos" else f"{name} is ignored"
+    if reason == "repetition" and server.engine == "sglang":
+        reason = "length"  # Its API has no such reason.
     may_be_either = length == params.get("max_tokens") and choice.finish in ("stop", "length")
     if choice.finish != reason and not (may_be_either and (reason != "length" or _may_stop(probe))):
         return probe.check, f"the finish reason is {choice.finish!r} where it should be {reason!r}"

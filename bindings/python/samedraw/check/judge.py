@@ -50,10 +50,15 @@ class Judge:
         self._tallies: dict[str, _Tally] = {}
 
     def draws_of(self, exchange: Exchange) -> list[Draws]:
-        name = exchange.probe.name
-        if name not in self._draws:
-            self._draws[name] = [Draws(one) for one in replays_of(self.run.server, exchange)]
-        return self._draws[name]
+        """Logprobs of the wrong form fail their own check, and say nothing about the draws."""
+        server, probe = self.run.server, exchange.probe
+        if probe.name not in self._draws:
+            self._draws[probe.name] = [
+                Draws(replay)
+                for replay in replays_of(server, exchange)
+                if not contracts.logprobs_fault(server, probe, replay.choice)
+            ]
+        return self._draws[probe.name]
 
     def undecided(self) -> list[str]:
         """The checks that have not failed, and that more replies could make sharper."""
