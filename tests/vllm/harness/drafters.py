@@ -53,19 +53,26 @@ def speculative_config(target, folder, method, **settings):
 @contextlib.contextmanager
 def start(target, speculation, **options):
     """Start an engine. vLLM keeps adaptive verification for GPUs, so that needs some help."""
+    is_adaptive = speculation.get("enable_adaptive_verification")
     with contextlib.ExitStack() as stack:
-        if speculation.get("enable_adaptive_verification"):
+        if is_adaptive:  # The engine starts without a manager, which would ask for CUDA graphs.
             factory = "vllm.v1.worker.gpu.model_runner.maybe_create_adaptive_verification_manager"
-            stack.enter_context(mock.patch(factory, _adaptive_verification))
+            stack.enter_context(mock.patch(factory, return_value=None))
             stack.enter_context(mock.patch.object(VllmConfig, "_validate_adaptive_verification"))
-        yield stack.enter_context(engines.start(target, speculative_config=speculation, **options))
+        options["speculative_config"] = speculation
+        engine = stack.enter_context(engines.start(target, **options))
+        if is_adaptive:
+            model_runner = engines.model_runner(engine)
+            model_runner.adaptive_verification = _adaptive_verification(model_runner)
+        yield engine
 
 
-def _adaptive_verification(*, req_states, query_start_loc, num_bonus_tokens, **_):
+def _adaptive_verification(model_runner):
     """vLLM's own manager, with room for 7 rows of logits, no cost for a row, and random odds."""
     from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
 
-    manager = AdaptiveVerificationManager(req_states, query_start_loc, num_bonus_tokens, 7)
+    starts = model_runner.input_buffers.query_start_loc
+    manager = AdaptiveVerificationManager(model_runner.req_states, starts, 1, max_total_logits=7)
     manager.cost_tables = np.ones(10_000), np.ones(10_000)
     record, generator = manager.record_confidences, torch.Generator().manual_seed(0)
     manager.record_confidences = lambda odds, batch: record(
