@@ -75,7 +75,8 @@ class Engine:
             beam_coordinator=type("Beams", (), {"validate_and_init": lambda self, req: None})(),
             disaggregation_mode=DisaggregationMode(get_disagg().disaggregation_mode),
             metrics_collector_context=MagicMock(enable_metrics=False),
-            model_config=MagicMock(vocab_size=VOCAB, token_id_vocab_size=VOCAB, context_len=256),
+            # The head is padded. A runner that took the padding for tokens would refuse `LOGITS`.
+            model_config=MagicMock(vocab_size=64, token_id_vocab_size=VOCAB, context_len=256),
             sampling_params_pool=self.pool,
             spec_algorithm=SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm),
             tokenizer=None,
