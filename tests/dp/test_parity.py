@@ -128,6 +128,8 @@ def test_a_difference_is_traced_through_lists_and_dicts():
         first_difference({"a": [1]}, {"a": [1, 2]}, "x") == "x['a'] has 1 items, but should have 2"
     )
     assert first_difference({}, {"a": "b"}, "x") == "x['a'] is None, but should be 'b'"
+    assert first_difference([(1, float("nan"))], [(1, float("nan"))], "x") is None
+    assert first_difference([(1, math.nan)], [(1, 0.0)], "x") == "x[0][1] is nan, but should be 0.0"
 
 
 def differences_if_rank_1_lacks_its_device(rank, script):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -69,8 +70,8 @@ class Script:
         for number, (step, expected) in enumerate(zip(self.steps, self.expected, strict=True)):
             self.update_requests(sampler, step)
             lists = self.sample(sampler, step)
-            if lists != expected:
-                yield f"step {number}: {first_difference(lists, expected, 'lists')}"
+            if difference := first_difference(lists, expected, "lists"):
+                yield f"step {number}: {difference}"
 
     def update_requests(self, sampler: Sampler, step: Step) -> None:
         for req_id in step.removed:
@@ -185,19 +186,21 @@ def write_script(vocab_size: int, num_steps: int, seed: int) -> Script:
     return writer.script
 
 
-def first_difference(got: Any, expected: Any, path: str) -> str:
-    """Name the innermost place where two values that are not equal first differ."""
-    parts: list[tuple[Any, Any, str]] = []
+def first_difference(got: Any, expected: Any, path: str) -> str | None:
+    """Name the innermost place where two values first differ, if any. A NaN equals a NaN."""
+    if got == expected or all(isinstance(x, float) and math.isnan(x) for x in (got, expected)):
+        return None
+    parts: list[tuple[Any, Any, str]]
     if dataclasses.is_dataclass(got) and type(got) is type(expected):
         names = [item.name for item in dataclasses.fields(got)]
         parts = [(getattr(got, name), getattr(expected, name), f".{name}") for name in names]
     elif isinstance(got, dict) and isinstance(expected, dict):
         parts = [(got.get(key), expected.get(key), f"[{key!r}]") for key in got | expected]
-    elif isinstance(got, list) and isinstance(expected, list):
+    elif isinstance(got, list | tuple) and isinstance(expected, list | tuple):
         if len(got) != len(expected):
             return f"{path} has {len(got)} items, but should have {len(expected)}"
         parts = [(item, expected[i], f"[{i}]") for i, item in enumerate(got)]
-    for part, expected_part, place in parts:
-        if part != expected_part:
-            return first_difference(part, expected_part, path + place)
-    return f"{path} is {got!r:.200}, but should be {expected!r:.200}"
+    else:
+        return f"{path} is {got!r:.200}, but should be {expected!r:.200}"
+    found = (first_difference(part, other, path + place) for part, other, place in parts)
+    return next(filter(None, found), None)
