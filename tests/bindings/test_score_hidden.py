@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reference.gradients import SHAPE, float64_scores, layer, logits_of, loss_of, problem
-from samedraw import score, score_hidden
+from samedraw import KeptSets, score, score_hidden
 from samedraw.scoring import chunks, native
 
 VOCAB = 203  # The rows of `layer`'s weight.
@@ -140,6 +140,23 @@ def test_a_nan_in_an_ignored_row_or_in_padding_reaches_nothing(on_host, monkeypa
         return *scores, *torch.autograd.grad(loss_of(scores), parts)
 
     assert_same(results(torch.nan), results(1.0))
+
+
+def test_tokens_on_the_host_need_no_wait_for_a_steps_kept_sets(monkeypatch):
+    class OnDevice(torch.Tensor):
+        def cpu(self):
+            pytest.fail("this would wait for the device")
+
+    def forward(layer, head, given, options):
+        given = given._replace(kept_cut=given.kept_cut.as_subclass(OnDevice))
+        return real(layer, head, given, options)
+
+    real = chunks.forward
+    monkeypatch.setattr(native, "on_host", lambda tensor: not isinstance(tensor, OnDevice))
+    monkeypatch.setattr(chunks, "forward", forward)
+    kept = KeptSets([0, 0, 0], [0, 1, 2, 3], torch.tensor([False, True, True]))
+    got = score_hidden(torch.ones(3, 1), torch.ones(2, 1), [0, 0, -100], kept_token_ids=kept)
+    torch.testing.assert_close(got.logprobs, torch.tensor([0, torch.nan, 0]), equal_nan=True)
 
 
 def test_a_nan_in_a_scored_row_gives_nan():

@@ -59,7 +59,8 @@ def forward(
     group = ranks.native(device)
     with ranks.together():
         ready = Ready.of(given, device, options)
-        scored = (ready.token_ids != IGNORED).cpu()
+        # Not from `ready`, which may have moved the ids to a GPU to mark the sets that were cut.
+        scored = given.token_ids.cpu().long() != IGNORED
         rows = _rows_of(scored)
         ready, hidden = ready.take(rows), taken(layer.hidden, rows).to(head.dtype)
         # Ranks that differed on these would wait for a collective that the others never start.
