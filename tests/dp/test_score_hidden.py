@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from dp.processes import on_ranks
 from reference.gradients import float64_scores, layer, logits_of, loss_of, problem
@@ -136,6 +136,13 @@ def check_fsdp(rank):
         assert "full_tensor" not in str(error.value)
     with pytest.raises(TypeError, match=r"to_local\(\) to dp\.score"):
         score(DTensor.from_local(torch.ones(5, 8), mesh, [Shard(1)]), tokens[rank])
+
+    # Each rank has a term of a sum here, so to_local() would score the wrong values.
+    terms = DTensor.from_local(torch.ones(5, 8), mesh, [Partial()])
+    for call in partial(score, terms), partial(score_hidden, terms, whole.head.weight):
+        with pytest.raises(TypeError, match=r"redistribute it to Replicate\(\)") as error:
+            call(tokens[rank])
+        assert "to_local" not in str(error.value)
     return True
 
 

@@ -148,9 +148,12 @@ def _refuse_parts(sources: dict[str, Any], differentiable: bool) -> None:
             part = "its gradient"
         else:
             continue
+        advice = _FOR_A_DTENSOR[name]
+        if any(one.is_partial() for one in spread):
+            advice = "redistribute it to Replicate(), which adds up the ranks' terms"
         raise TypeError(
             f"{name} is of type DTensor, with placements {placements}, so this rank has only a "
-            f"part of {part}: {_FOR_A_DTENSOR[name]}"
+            f"part of {part}: {advice}"
         )
 
 
