@@ -311,7 +311,7 @@ def test_each_token_may_have_its_own_temperature():
         {"named_token_ids": "12"},
         {"entropy_over": "all"},
         {"on_nan": "ignore"},
-        {"kept_token_ids": KeptSets.from_lengths([0, 1], [1, 2])},
+        {"kept_token_ids": KeptSets([0, 1], [0, 1, 3])},
         {"kept_token_ids": KeptSets.from_lengths([0, 1], [3, -1])},
         {"kept_token_ids": [[0]]},
         {"kept_token_ids": [[0], [6]]},
@@ -322,6 +322,12 @@ def test_each_token_may_have_its_own_temperature():
 def test_a_bad_argument_is_refused_by_name(keywords):
     with pytest.raises((ValueError, TypeError), match=next(iter(keywords))):
         score(**{"logits": torch.zeros(2, 6), "token_ids": torch.tensor([0, 1])} | keywords)
+
+
+@pytest.mark.parametrize("lengths", [[1, 1], [2, 2], []])
+def test_lengths_must_add_up_to_the_kept_ids(lengths):
+    with pytest.raises(ValueError, match=f"lengths add up to {sum(lengths)}, but there are 3"):
+        KeptSets.from_lengths([1, 0, 1], lengths)
 
 
 PEAK_GROWTH = """

@@ -57,12 +57,17 @@ class KeptSets(NamedTuple):
     def from_lengths(cls, token_ids: ArrayLike | Tensor, lengths: ArrayLike | Tensor) -> "KeptSets":
         """Return the whole sets that lie end to end in `token_ids`, and have these lengths.
 
-        `lengths` may have any shape. A length of 0 stands for a token that has no set.
+        `lengths` may have any shape. A length of 0 stands for a token that has no set. They must
+        add up to the number of ids, which is not checked on a GPU or when compiled.
         """
         ids, sizes = integers(token_ids, "token_ids"), integers(lengths, "lengths")
         if ids.dim() != 1:
             raise ValueError(f"token_ids must have one dimension, got shape {list(ids.shape)}")
-        return cls(ids, torch.nn.functional.pad(sizes.flatten().long().cumsum(0), (1, 0)))
+        offsets = torch.nn.functional.pad(sizes.flatten().long().cumsum(0), (1, 0))
+        readable = offsets.is_cpu and not torch.compiler.is_compiling()
+        if readable and (total := int(offsets[-1])) != len(ids):
+            raise ValueError(f"lengths add up to {total}, but there are {len(ids)} token_ids")
+        return cls(ids, offsets)
 
 
 class Output:
