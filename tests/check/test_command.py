@@ -115,6 +115,14 @@ def test_a_dead_server_is_named_and_leaves_an_earlier_file_alone(capsys, tmp_pat
     assert file.read_text() == "earlier"
 
 
+def test_an_earlier_report_does_not_stand_for_a_server_that_cannot_be_checked(tmp_path):
+    junit, page = tmp_path / "junit.xml", tmp_path / "page.html"
+    page.write_text("passed")
+    assert command(lambda call: Answer({}, 503), "--junit", junit, "--html", page) == 2
+    assert JUnitXml.fromfile(str(junit)).errors == 1
+    assert "is not ready" in page.read_text()
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [

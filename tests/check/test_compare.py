@@ -93,3 +93,13 @@ def test_runs_with_different_seeds_cannot_be_compared(tmp_path):
     report = run(Simulated(), against=tmp_path / "run.jsonl", seed=1)
     assert report.status == 2
     assert "the same --seed" in report.obstacles[0]
+
+
+def test_a_request_that_repeats_a_failure_sends_each_side_its_own_key(only, monkeypatch):
+    only("top_k")
+    variables = ("SAMEDRAW_API_KEY", "SAMEDRAW_AGAINST_API_KEY")
+    for variable in variables:
+        monkeypatch.setenv(variable, f"the value of {variable}")
+    report = compare(*(ignoring("top_k")(Simulated()) for _ in variables))
+    for deployment, variable in zip(report.deployments, variables, strict=True):
+        assert f'"Authorization: Bearer ${variable}"' in deployment.failures[0].request

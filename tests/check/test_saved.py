@@ -1,6 +1,7 @@
 """Saved runs: whole, cut short, damaged, and from earlier releases."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,8 @@ def with_line_2(change):
         (lambda text: '{"result": "passed"}', "not a run that"),
         (lambda text: text.replace('"version":1', '"version":2'), "version 2.*upgrade"),
         (lambda text: text.replace('{"probe"', '"probe"', 1), "line 2 is damaged"),
+        (lambda text: re.sub(r"\n.*", "", text, count=1), r"damaged: it has \d+ replies of"),
+        (lambda text: re.sub(r"(\n.*)", r"\1\1", text, count=1), r"it has \d+ replies of"),
         (lambda text: text + text, "comes after the run's end"),
         (with_line_2(lambda r: r["choices"][0].update(tokens=[2**40])), "line 2.*tokens.0"),
         (with_line_2(lambda r: r["probe"]["params"].update(top_p=7)), "line 2.*top_p"),

@@ -139,15 +139,39 @@ def answering(status, message, name):
     return lambda call: error if (call.body or {}).get(name) else server(call)
 
 
-def test_a_refused_parameter_is_not_checked_and_one_that_breaks_the_server_fails(only):
+@pytest.mark.parametrize("status", [400, 501])
+def test_a_refused_parameter_is_not_checked_and_one_that_breaks_the_server_fails(status, only):
     only("temperature", "min_p")
-    refused = run(answering(400, "not with drafts", "min_p"))
+    refused = run(answering(status, "not with drafts", "min_p"))
     assert refused.passed
     assert verdicts(refused)["min_p"] == "not checked"
     assert reasons(refused)["min_p"] == "the server refused it: not with drafts"
     broken = run(answering(500, "kernel fault", "min_p"))
     assert broken.status == 1
     assert reasons(broken)["min_p"] == "the server failed with status 500: kernel fault"
+
+
+def test_a_replica_that_refuses_what_the_others_take_fails(only):
+    replicas = Simulated(replicas=3)
+
+    def server(call):
+        is_refused = call.headers.get("x-data-parallel-rank") == "2" and call.body.get("min_p")
+        return Answer({"message": "not here"}, 400) if is_refused else replicas(call)
+
+    only("temperature", "min_p")
+    (failure,) = run(server).deployments[0].failures
+    assert failure.reason == "a replica refuses what the others take: not here"
+    assert failure.detail.endswith("only on replica 2")
+
+
+def test_replies_that_start_alike_by_luck_do_not_pass_an_ignored_seed(only):
+    class Peaked(Simulated):
+        def logits(self, history):
+            return super().logits(history) * 2
+
+    only("seed")
+    report = run(ignoring("seed")(Peaked(**STOCK, drift=0.1)))
+    assert verdicts(report)["seed"] in ("not checked", "failed")
 
 
 def test_a_run_in_which_no_draw_was_checked_does_not_pass(only):

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import NamedTuple
 
 from samedraw.check import contracts, seeds
@@ -20,7 +21,7 @@ from samedraw.check.report import Check, curl
 
 # The checks that have no probes of their own, but read all the others'.
 _SHARED = ("distribution", "logprobs", "logprob_token_ids", "context")
-_REPEATED_TOKENS = 16
+_NO_REPEAT = "a seed does not repeat a reply"
 
 
 class _Fault(NamedTuple):
@@ -75,7 +76,8 @@ class Judge:
         self._gather()
         return any(tally.faults for tally in self._tallies.values())
 
-    def checks(self) -> list[Check]:
+    def checks(self, key_variable: str) -> list[Check]:
+        """A failure's `curl` command takes this server's key from `key_variable`."""
         self._gather()
         plan = Plan(self.run.server, self.run.seed)
         causes = Causes(
@@ -83,17 +85,17 @@ class Judge:
         )
         shared = [name for name in _SHARED if name not in plan.left_out]
         names = dict.fromkeys([*plan.checks, *shared, *self._tallies])
-        checks = [self._verdict(name, causes) for name in names]
+        checks = [self._verdict(name, causes, key_variable) for name in names]
         skipped = (plan.left_out | NOT_PROBED).items()
         return checks + [Check(n, "not checked", reason=r) for n, r in skipped if n not in names]
 
-    def _verdict(self, name: str, causes: Causes) -> Check:
+    def _verdict(self, name: str, causes: Causes, key_variable: str) -> Check:
         tally = self._tallies[name]
         if tally.faults:
             cause, exchange, detail = min(tally.faults, key=lambda fault: not fault.cause)
             cause = cause or causes.of(name)
             where = ". ".join(filter(None, (detail, self._spread(tally))))
-            request = curl(self.run.server, exchange.request)
+            request = curl(self.run.server, exchange.request, key_variable)
             return Check(name, "failed", tally.tokens, cause, where, request)
         required, weight = next(iter(tally.against.items()), ("", 1))
         if tally.tokens and weight >= 1:
@@ -132,7 +134,7 @@ class Judge:
             probe, tally = exchange.probe, self._tallies[exchange.probe.check]
             for rule in probe.wrong_rules:
                 tally.against.setdefault(rule.cause, 0)
-            if exchange.status >= 500:
+            if exchange.status >= 500 and exchange.status != HTTPStatus.NOT_IMPLEMENTED:
                 cause = f"the server failed with status {exchange.status}: {exchange.error}"
                 tally.faults.append(_Fault(cause, exchange))
             elif exchange.status != 200 or exchange.error:
@@ -148,6 +150,7 @@ class Judge:
                 self._add_draws(exchange)
                 if needs_raw_rows(probe):
                     self._add_values(exchange, raw_rows)
+        self._add_uneven_refusals()
         self._add_likelihoods()
         self._add_repeats()
         self._add_independence("no seed", "requests without a seed share their noise")
@@ -226,6 +229,20 @@ class Judge:
         )
         tally.faults.append(_Fault(cause, exchange, detail))
 
+    def _add_uneven_refusals(self) -> None:
+        """Else the replicas that answer a check would pass it for one that refuses it."""
+        routed = [one for one in self._exchanges() if one.probe.replica is not None]
+        answering: dict[str, set[int | None]] = defaultdict(set)
+        for exchange in routed:
+            if exchange.status == 200:
+                answering[exchange.probe.check].add(exchange.probe.replica)
+        for exchange in routed:
+            probe = exchange.probe
+            if answering[probe.check] and probe.replica not in answering[probe.check]:
+                error = exchange.error or f"status {exchange.status}"
+                cause = f"a replica refuses what the others take: {error}"
+                self._tallies[probe.check].faults.append(_Fault(cause, exchange))
+
     def _add_likelihoods(self) -> None:
         """A repeated request has no noise of its own, so it is left out."""
         ratios: dict[tuple[str, str], list[tuple[float, Exchange]]] = defaultdict(list)
@@ -256,15 +273,21 @@ class Judge:
             for second in draws.values()
             if (name := second.replay.probe.repeats) in draws
         ]
-        if not pairs:
+        if not draws:
             return
         tally = self._tallies["seed"]
+        tally.against[_NO_REPEAT] = 0
+        if not pairs:
+            return
         shared, ratios = zip(*(seeds.weigh_repeat(*pair) for pair in pairs), strict=True)
-        tally.against["a seed does not repeat a reply"] = sum(shared) / _REPEATED_TOKENS
+        tally.against[_NO_REPEAT] = max(
+            seeds.weigh_against_luck(first, length, len(pairs))
+            for (first, _), length in zip(pairs, shared, strict=True)
+        )
         if log_evidence(list(ratios)) > ALARM:
             for (first, second), length, ratio in zip(pairs, shared, ratios, strict=True):
                 if ratio > 0:
-                    cause = "a seed does not repeat a reply, though the logprobs are the same"
+                    cause = f"{_NO_REPEAT}, though the logprobs are the same"
                     detail = f"Sent twice, {first.replay.probe.name!r} differs at token {length}"
                     tally.faults.append(_Fault(cause, second.replay.exchange, detail))
 

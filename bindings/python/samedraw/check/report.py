@@ -177,10 +177,10 @@ def describe(server: Server) -> str:
     return f"{engine}, serving {server.model}{replicas}. Draws are judged by {method}."
 
 
-def curl(server: Server, request: Request) -> str:
+def curl(server: Server, request: Request, key_variable: str) -> str:
     words = ["curl", server.url + request.path, "-H", "Content-Type: application/json"]
     for name, value in request.headers.items():
         words += ["-H", f"{name}: {value}"]
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if server.needs_key else ""
+    key = f' -H "Authorization: Bearer ${key_variable}"' if server.needs_key else ""
     body = json.dumps(request.body, separators=(",", ":"))
     return f"{shlex.join(words)}{key} -d {shlex.quote(body)}"

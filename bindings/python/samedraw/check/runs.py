@@ -25,6 +25,7 @@ from samedraw.check.session import Progress, Session
 Source = str | os.PathLike[str]
 # Unless some of these ran, a run has shown nothing about a server's draws.
 _ESSENTIAL = ("temperature", "whole vocabulary")
+_KEY_VARIABLES = (KEY_VARIABLE, AGAINST_KEY_VARIABLE)
 
 
 def run(
@@ -71,7 +72,7 @@ def run(
     if seed is None:
         seed = next((one.seed for one in loaded.values()), 0)
     clients = {
-        i: Client(source, (KEY_VARIABLE, AGAINST_KEY_VARIABLE)[i], concurrency, timeout)
+        i: Client(source, _KEY_VARIABLES[i], concurrency, timeout)
         for i, source in enumerate(sources)
         if i not in loaded
     }
@@ -117,8 +118,8 @@ def _check_arguments(
 
 def _report(names: list[str], judges: list[Judge], drift: float, exact: bool) -> Report:
     report = Report([])
-    for name, judge in zip(names, judges, strict=True):
-        run, checks = judge.run, judge.checks()
+    for name, judge, key_variable in zip(names, judges, _KEY_VARIABLES, strict=False):
+        run, checks = judge.run, judge.checks(key_variable)
         tokens = sum(len(choice.tokens) for one in run.exchanges for choice in one.choices)
         report.deployments.append(
             Deployment(name, describe(run.server), checks, tokens, run.unfinished)

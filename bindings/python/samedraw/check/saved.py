@@ -29,6 +29,7 @@ class _Header(_Format):
 
 class _End(BaseModel):
     unfinished: str | None
+    exchanges: int | None = None
 
 
 class _Kind(RootModel[dict[str, object]]):
@@ -53,7 +54,7 @@ class Writer:
         self._write(exchange.model_dump_json(exclude_defaults=True))
 
     def end(self, run: Run) -> None:
-        self._write(_End(unfinished=run.unfinished).model_dump_json())
+        self._write(_End(unfinished=run.unfinished, exchanges=len(run.exchanges)).model_dump_json())
 
     def _write(self, line: str) -> None:
         self._file.write(line.encode() + b"\n")
@@ -101,6 +102,8 @@ def _read(file: BinaryIO) -> Run:
             run.exchanges.append(_exchange(line, number))
         else:
             end = _parse(_End, line, number)
+    if end and end.exchanges not in (None, found := len(run.exchanges)):
+        raise CheckError(f"it is damaged: it has {found} replies of the {end.exchanges} saved")
     run.unfinished = end.unfinished if end else "the saved run was cut short"
     return run
 

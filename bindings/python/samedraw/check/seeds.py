@@ -12,6 +12,7 @@ from samedraw.check.draws import ALARM, Draws
 
 _CHANCE_UNSEEDED = 0.2
 _LEAST_CHANCE = 1e-6
+_ODDS_AGAINST_LUCK = 1000
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -44,6 +45,11 @@ def weigh_repeat(first: Draws, second: Draws) -> tuple[int, float]:
         else:
             evidence += math.log((1 - _CHANCE_UNSEEDED) / (1 - bound))
     return shared, evidence
+
+
+def weigh_against_luck(first: Draws, shared: int, pairs: int) -> float:
+    """At least 1 if none of `pairs` pairs with fresh noise would share so unlikely a start."""
+    return -float(first.log_chances()[:shared].sum()) / math.log(_ODDS_AGAINST_LUCK * pairs)
 
 
 def find_twin(group: Sequence[Draws], pairs: int) -> Draws | None:

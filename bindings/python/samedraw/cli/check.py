@@ -25,12 +25,7 @@ def run(args: argparse.Namespace) -> int:
     """Status 1 means a fault in the server, so a failure of the checker's own gives 2."""
     try:
         report = _check(args)
-        if args.junit:
-            _write_junit(args.junit, report)
-        if args.html:
-            from samedraw.cli.check_page import render
-
-            args.html.write_text(render(report), encoding="utf-8")
+        _write_files(args, report)
     except (ValueError, TypeError):
         raise
     except Exception as error:
@@ -63,7 +58,21 @@ def _check(args: argparse.Namespace) -> Report:
 
         names = ("against", "save", "drift", "exact", "model", "engine", "seed", "rounds")
         options = {name: getattr(args, name) for name in (*names, "concurrency", "timeout")}
-        return check.run(args.target, progress=progress, **options)
+        try:
+            return check.run(args.target, progress=progress, **options)
+        except check.CheckError as error:
+            # Else an earlier run's report would stand for this one.
+            _write_files(args, check.Report([], obstacles=[str(error)]))
+            raise
+
+
+def _write_files(args: argparse.Namespace, report: Report) -> None:
+    if args.junit:
+        _write_junit(args.junit, report)
+    if args.html:
+        from samedraw.cli.check_page import render
+
+        args.html.write_text(render(report), encoding="utf-8")
 
 
 def _show(console: Console, report: Report) -> None:
