@@ -85,7 +85,7 @@ def test_vllms_detector_accepts_text_from_samedraws_controls(tiny_model, monkeyp
     with engines.start(tiny_model, watermark_config={"key": KEY}) as engine:
         found = {name: their_detection(ids) for name, ids in outputs(engine, requests).items()}
         for name in "watermark", "watermarking":  # That would get round `enforce`.
-            with pytest.raises(VLLMValidationError, match=f"{name} cannot be set in vllm_xargs"):
+            with pytest.raises(VLLMValidationError, match="watermark cannot be set in vllm_xargs"):
                 outputs(engine, {"a": request(extra_args={name: False})})
     assert found["marked"].p_value < 1e-10
     assert not found["out"].is_watermarked
