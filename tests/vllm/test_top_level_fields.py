@@ -8,6 +8,8 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 
+from samedraw.vllm import front_end
+
 ENDPOINTS = {
     "completions": (CompletionRequest, {"prompt": "Hi"}),
     "chat": (ChatCompletionRequest, {"messages": [{"role": "user", "content": "Hi"}]}),
@@ -39,6 +41,22 @@ def params_of(endpoint, **fields):
 )
 def test_other_names_for_the_length_are_applied(endpoint, fields, max_tokens):
     assert params_of(endpoint, **fields).max_tokens == max_tokens
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "max_tokens"),
+    [
+        ("generation_config", "auto", 40),
+        ("generation_config", "a/folder", 20),
+        ("override_generation_config", {"max_new_tokens": 20}, 20),
+    ],
+)
+def test_a_default_length_is_a_limit_only_if_the_operator_set_it(
+    monkeypatch, setting, value, max_tokens
+):
+    monkeypatch.setattr(front_end._model, setting, value)
+    body = CompletionRequest.model_validate({"prompt": "Hi", "max_new_tokens": 40})
+    assert body.to_sampling_params(16, {"max_tokens": 20}).max_tokens == max_tokens
 
 
 def test_one_endpoints_name_for_the_length_is_applied_on_the_others():

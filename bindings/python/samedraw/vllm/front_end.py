@@ -22,7 +22,7 @@ from samedraw.vllm import admission, bodies, support
 from samedraw.vllm.failures import REFUSED
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 _COMPLETION = "vllm.entrypoints.openai.completion.protocol:CompletionRequest"
 _CHAT = "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest"
@@ -31,15 +31,15 @@ _TRANSCRIPTION = "vllm.entrypoints.speech_to_text.transcription.protocol:Transcr
 _TRANSLATION = "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest"
 
 # The newest engine's. A request's body does not know its engine, but an HTTP server has only one.
-_max_model_len: int
+_model: ModelConfig
 _metrics: Metrics
 
 
 def hook(config: VllmConfig) -> None:
     """Install the hooks, for the engine of `config`."""
-    global _max_model_len, _metrics
-    _max_model_len = config.model_config.max_model_len
-    _metrics = Metrics({"model_name": config.model_config.served_model_name})
+    global _model, _metrics
+    _model = config.model_config
+    _metrics = Metrics({"model_name": _model.served_model_name})
     _install()
 
 
@@ -145,7 +145,13 @@ def _to_beam_search_params(
 
 
 def _most_tokens(defaults: dict[str, Any] | None) -> int:
-    return min((defaults or {}).get("max_tokens") or _max_model_len, _max_model_len)
+    """As in vLLM, the operator's length is a limit, and the model's own only a default."""
+    if _model.generation_config in ("auto", "vllm"):
+        limit = _model.override_generation_config.get("max_new_tokens")
+    else:
+        limit = (defaults or {}).get("max_tokens")
+    context: int = _model.max_model_len
+    return min(limit or context, context)
 
 
 async def _generate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
