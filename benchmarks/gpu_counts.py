@@ -3,7 +3,8 @@
 Each workload runs on rows of several slopes, and must give the CPU's results. Instructions are
 warp instructions times 32, over tokens, in all launches. Cycles are the sum, over a step's
 launches, of the busiest multiprocessor's. Both are means over the steps. Cycles are modelled: they
-compare versions of the kernels, and are no timing.
+compare versions of the kernels, and are no timing. The estimate in microseconds adds DRAM and a
+cost for each launch: see gpu_estimate.py.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -21,9 +23,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gpu_estimate import estimate_micros
 from torch import Tensor
 
-from samedraw import Runner, dp, score
+from samedraw import Runner, SamplingParams, dp, score
 from samedraw.bench.workloads import SLOPES, WORKLOADS, Workload, make_logits
 from samedraw.cli import report_errors
 
@@ -60,24 +63,35 @@ def grammar_bitmask(rows: int, vocab_size: int) -> Tensor:
     return torch.randint(-(2**31), 2**31, shape, generator=generator).to(torch.int32)
 
 
-def sampling(workload: Workload, args: argparse.Namespace) -> Prepare:
+def as_asked(workload: Workload, args: argparse.Namespace) -> Workload:
+    """A workload with what the flags add to it."""
     workload = with_edits(workload, args.edits, args.vocab_size)
-    if args.watermark:
-        workload = workload.marked(args.watermark)
-    positions = args.drafts + 1
-    mask = grammar_bitmask(args.rows, args.vocab_size) if "grammar" in args.edits else None
+    lengths = {"prompt_length": args.prompt_tokens, "output_length": args.output_tokens}
+    workload = replace(workload, **{name: n for name, n in lengths.items() if n is not None})
+    return workload.marked(args.watermark) if args.watermark else workload
+
+
+def sampling(
+    workload: Workload,
+    requests: int,
+    vocab_size: int,
+    num_drafts: int = 0,
+    mask: Tensor | None = None,
+    shard: bool = False,
+) -> Prepare:
+    positions = num_drafts + 1
     drafts: dict[int, dict[str, list[int]]] = {}
-    make_runner = partial(dp.ShardedRunner, layout="vocab", lockstep=True) if args.shard else Runner
+    make_runner = partial(dp.ShardedRunner, layout="vocab", lockstep=True) if shard else Runner
 
     def start(seed: int) -> tuple[Runner, list[str]]:
-        runner = make_runner(args.vocab_size, args.rows, seed=seed, watermark=workload.watermark)
-        return runner, workload.add_to(runner, args.rows)
+        runner = make_runner(vocab_size, requests, seed=seed, watermark=workload.watermark)
+        return runner, workload.add_to(runner, requests)
 
     def prepare(logits: Tensor, seed: int) -> Callable[[], object]:
-        if args.drafts and seed not in drafts:
+        if num_drafts and seed not in drafts:
             # A request accepts the drafts that it would have drawn itself. The CPU comes first.
             runner, ids = start(seed)
-            steps = [runner.step(ids, logits, mask).tolists() for _ in range(args.drafts)]
+            steps = [runner.step(ids, logits, mask).tolists() for _ in range(num_drafts)]
             drafts[seed] = {
                 req_id: [step.sampled_token_ids[i][0] for step in steps]
                 for i, req_id in enumerate(ids)
@@ -115,6 +129,27 @@ def backward(logits: Tensor, _seed: int) -> Callable[[], object]:
 
 
 PASSES = {"score": scoring, "score-backward": backward}
+
+
+def load_interpreter() -> ctypes.CDLL:
+    emulation.build("sass")
+    return emulation.load("sass")
+
+
+def make_batches(rows: int, steps: int | None, vocab_size: int, dtype: torch.dtype) -> list[Tensor]:
+    """The logits of each step, whose rows' slopes are evenly spread. By default, 8 rows or more."""
+    steps = steps or math.ceil(8 / rows)
+    count = rows * steps
+    slopes = [SLOPES[0] + (SLOPES[1] - SLOPES[0]) * (row + 0.5) / count for row in range(count)]
+    logits = make_logits(count, vocab_size, dtype, slopes=slopes)
+    return [logits[step::steps].clone() for step in range(steps)]
+
+
+def read_batches(path: Path, rows: int, dtype: torch.dtype) -> list[Tensor]:
+    logits = torch.load(path, map_location="cpu")
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) < rows:
+        raise ValueError(f"{path} must hold a tensor of logits with at least {rows} rows")
+    return [batch.to(dtype).clone() for batch in logits.split(rows) if len(batch) == rows]
 
 
 def run_step(library: ctypes.CDLL, prepare: Prepare, logits: Tensor, seed: int) -> list[Launch]:
@@ -168,6 +203,7 @@ def summarize(steps: list[list[Launch]], tokens: int, by: list[str]) -> dict[str
     launches = [summarize_launch(list(runs), tokens, by) for runs in zip(*steps, strict=True)]
     totals = ("instructions_per_token", "cycles", "code_bytes_touched")
     return {name: sum(launch[name] for launch in launches) for name in totals} | {
+        "micros": mean(map(estimate_micros, steps)),
         "most_cycles": max(sum(launch["cycles"] for launch in step) for step in steps),
         "registers": max(launch["registers"] for launch in launches),
         "occupancy": min(launch["occupancy"] for launch in launches),
@@ -179,7 +215,7 @@ def summarize(steps: list[list[Launch]], tokens: int, by: list[str]) -> dict[str
 def print_table(results: dict[str, Any], with_launches: bool, most_places: int) -> None:
     def print_row(name: str, counts: dict[str, Any]) -> None:
         cells = [name, f"{counts['instructions_per_token']:.2f}", f"{counts['cycles']:,.0f}"]
-        cells += ["", "", "", ""]
+        cells += ["", "", "", "", f"{counts['micros']:.1f}" if "micros" in counts else ""]
         if "registers" in counts:
             cells[3:6] = (
                 str(counts["registers"]),
@@ -191,7 +227,7 @@ def print_table(results: dict[str, Any], with_launches: bool, most_places: int) 
 
     print(
         "| Workload | Instructions a token | Modelled cycles | Registers | Occupancy | Waves "
-        "| KiB of code touched |\n|---|" + "--:|" * 6
+        "| KiB of code touched | Estimated µs |\n|---|" + "--:|" * 7
     )
     for name, counts in results.items():
         print_row(name, counts)
@@ -211,9 +247,25 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(names)}")
+    add(
+        "--params",
+        action="append",
+        default=[],
+        metavar="JSON",
+        help="a request of your own, as an object of SamplingParams' fields; may be repeated",
+    )
+    add("--prompt-tokens", type=int, help="random tokens in each prompt; default: the workload's")
+    add("--output-tokens", type=int, help="the same for the output so far")
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--dtype", choices=DTYPES, default="bf16")
     add("--vocab-size", type=int, default=151_936)
+    add(
+        "--logits",
+        type=Path,
+        metavar="FILE",
+        help="a [rows, vocabulary] tensor from torch.save, such as a model's. Steps take its rows "
+        "in turn, and it sets --vocab-size",
+    )
     add("--rows", type=int, default=1, help="requests in a step")
     add("--steps", type=int, help="steps to take the mean of; default: enough for 8 rows")
     add("--drafts", type=int, default=0, help="drafts for each request, all of which it accepts")
@@ -244,34 +296,48 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     for name in set(args.workloads) - set(names):
         parser.error(f"unknown workload {name!r}; choose from {', '.join(names)}")
-    if args.steps is None:
-        args.steps = math.ceil(8 / max(args.rows, 1))
-    if min(args.rows, args.steps) < 1 or args.drafts < 0 or args.vocab_size < 8:
+    if (
+        args.rows < 1
+        or (args.steps is not None and args.steps < 1)
+        or args.drafts < 0
+        or args.vocab_size < 8
+    ):
         parser.error("--rows and --steps must be 1 or more, --drafts 0, and --vocab-size 8")
-    if args.drafts or args.edits or args.watermark or args.shard:
+    lengths = [n for n in (args.prompt_tokens, args.output_tokens) if n is not None]
+    if min(lengths, default=0) < 0:
+        parser.error("--prompt-tokens and --output-tokens must be 0 or more")
+    if args.drafts or args.edits or args.watermark or args.shard or lengths:
         if PASSES.keys() & args.workloads:
-            parser.error("score takes no drafts, edits, watermark or shard")
+            parser.error("score takes no drafts, edits, history, watermark or shard")
         names = list(WORKLOADS)
-    args.workloads = args.workloads or names
+    chosen = args.workloads or ([] if args.params else names)
+    args.workloads = {name: WORKLOADS.get(name) for name in chosen}
+    for text in args.params:
+        try:
+            args.workloads[text] = Workload(SamplingParams(**json.loads(text)))
+        except (ValueError, TypeError) as error:
+            parser.error(f"--params must be a JSON object of parameters, got {text!r}: {error}")
     return args
 
 
 def main() -> int:
     args = parse_arguments()
-    emulation.build("sass")
-    library = emulation.load("sass")
+    library = load_interpreter()
     if args.shard:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
-    count = args.rows * args.steps
-    slopes = [SLOPES[0] + (SLOPES[1] - SLOPES[0]) * (row + 0.5) / count for row in range(count)]
-    logits = make_logits(count, args.vocab_size, DTYPES[args.dtype], slopes=slopes)
-    batches = [logits[step :: args.steps].clone() for step in range(args.steps)]
+    if args.logits:
+        batches = read_batches(args.logits, args.rows, DTYPES[args.dtype])[: args.steps]
+        args.vocab_size = batches[0].shape[1]
+    else:
+        batches = make_batches(args.rows, args.steps, args.vocab_size, DTYPES[args.dtype])
     tokens = args.rows * (args.drafts + 1) * args.vocab_size
+    mask = grammar_bitmask(args.rows, args.vocab_size) if "grammar" in args.edits else None
+    step = args.rows, args.vocab_size, args.drafts, mask, args.shard
     results = {}
-    for name in args.workloads:
-        prepare = PASSES.get(name) or sampling(WORKLOADS[name], args)
+    for name, workload in args.workloads.items():
+        prepare = sampling(as_asked(workload, args), *step) if workload else PASSES[name]
         steps = [run_step(library, prepare, batch, seed) for seed, batch in enumerate(batches)]
         results[name] = summarize(steps, tokens, args.profile)
     if args.json:

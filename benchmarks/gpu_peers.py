@@ -4,7 +4,8 @@ A peer takes a workload, rows, a vocabulary size and a device. It returns a step
 has no sampler for that workload.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ def flashinfer_sampler(workload: Workload, _rows: int, _vocab: int, _device: str
     from flashinfer import sampling
 
     params = workload.params
-    if params.temperature == 0 or params.logprobs is not None:
+    reports = params.logprobs is not None or params.return_sampling_mask
+    if params.temperature == 0 or reports or workload.is_penalised():
         return None
 
     def step(logits: Tensor) -> object:
@@ -35,41 +37,75 @@ def flashinfer_sampler(workload: Workload, _rows: int, _vocab: int, _device: str
     return step
 
 
-def vllm_sampler(workload: Workload, rows: int, _vocab: int, device: str) -> Step | None:
-    """The Triton kernels that vLLM 0.35's V2 sampler launches for seeded requests.
+class VllmResults(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor | None = None
+    num_kept: Tensor | None = None
 
-    Its penalties need an engine's request tables, so a workload that has them is left out.
+
+def vllm_sampler(
+    workload: Workload, rows: int, vocab_size: int, device: str, seeds: Sequence[int] = ()
+) -> Callable[[Tensor], VllmResults]:
+    """The kernels that vLLM 0.36's V2 sampler launches for seeded requests, in its order.
+
+    It leaves out the small ones that look up the batch's positions and count its tokens.
     """
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
-    from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton, reserve_workspace
+    from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, output, penalties
 
     params = workload.params
-    if (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0):
-        return None
 
     def each(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.full((rows,), value, dtype=dtype, device=device)
 
     slots = torch.arange(rows, dtype=torch.int32, device=device)
-    seeds, positions = slots.long(), each(1, torch.int64)
+    signed = [seed - (seed >> 63 << 64) for seed in seeds or range(rows)]
+    draw_at = (
+        torch.tensor(signed, device=device),
+        each(workload.prompt_length + workload.output_length - 1, torch.int64),
+    )
     temperatures, min_ps = each(params.temperature), each(params.min_p)
     top_ks = each(params.top_k, torch.int32) if params.top_k > 0 else None
     top_ps = each(params.top_p) if params.top_p < 1 else None
+    zeros, ones = each(0, torch.int32), each(1, torch.int32)
+    tables = penalty_tables(workload, rows, vocab_size, device) if workload.is_penalised() else ()
     is_scaled = params.temperature not in (0, 1)
-    is_processed = is_scaled or params.min_p > 0 or params.top_k > 0 or params.top_p < 1
+    is_processed = is_scaled or tables or params.min_p > 0 or params.top_k > 0 or params.top_p < 1
+    reserve_workspace(slots.device, rows, vocab_size)
 
-    def step(logits: Tensor) -> object:
+    def step(logits: Tensor) -> VllmResults:
         x = logits.to(torch.float32, copy=True) if is_processed else logits
+        if tables:
+            penalties.apply_penalties(x, slots, zeros, zeros, *tables)
         if is_scaled:
             gumbel.apply_temperature(x, slots, temperatures)
         if params.min_p:
             min_p.apply_min_p(x, slots, min_ps)
-        x = apply_top_k_top_p(x, top_ks, top_ps, has_topp_only_rows=top_ks is None)
+        if top_ks is not None or top_ps is not None:
+            x = apply_top_k_top_p_triton(x, top_ks, top_ps)
         tokens = gumbel.gumbel_sample(
-            x, slots, temperatures, seeds, positions, apply_temperature=False, is_drafting=False
+            x, slots, temperatures, *draw_at, apply_temperature=False, is_drafting=False
         )
-        if params.logprobs is None:
-            return tokens
-        return logprob.compute_topk_scores(logits, params.logprobs, tokens)
+        if params.logprobs is None and not params.return_sampling_mask:
+            return VllmResults(tokens)
+        stage = x if params.logprobs_mode == "processed_logprobs" else logits
+        scores = logprob.compute_topk_scores(stage, params.logprobs or 0, tokens).logprobs[:, 0]
+        if not params.return_sampling_mask:
+            return VllmResults(tokens, scores)
+        masks = output.SamplingMaskTensors.from_logits(x, slots, ones, params.top_k or vocab_size)
+        return VllmResults(tokens, scores, masks.counts)
 
     return step
+
+
+def penalty_tables(workload: Workload, rows: int, vocab_size: int, device: str) -> list[Tensor]:
+    """The three penalties, a bitmap of each prompt and the counts of each output."""
+    in_prompt = torch.zeros(rows, -(-vocab_size // 32), 32, dtype=torch.int32)
+    counts = torch.zeros(rows, vocab_size, dtype=torch.int32)
+    for row, (prompt, output) in enumerate(workload.histories(rows, vocab_size)):
+        in_prompt[row].view(-1)[prompt] = 1
+        counts[row] = torch.tensor(output, dtype=torch.long).bincount(minlength=vocab_size)
+    bitmaps = (in_prompt << torch.arange(32)).sum(-1).to(torch.int32)
+    names = "repetition_penalty", "frequency_penalty", "presence_penalty"
+    amounts = [torch.full((rows,), getattr(workload.params, name)) for name in names]
+    return [table.to(device) for table in (*amounts, bitmaps, counts)]

@@ -107,6 +107,16 @@ py::object tolists(const OutputHandle& handle) {
   return lists_to_python(lists);
 }
 
+// The ids as a tensor on the CPU, then the offsets and the flags as lists.
+py::tuple kept_lists(const OutputHandle& handle) {
+  const auto kept = std::make_shared<KeptLists>(
+      read_on_host(*handle.read(), [](const Output& out) { return out.kept_lists(); }));
+  std::int32_t* ids = kept->token_ids.data();
+  const Buffer owner(kept, reinterpret_cast<std::byte*>(ids));
+  return py::make_tuple(tensor_over(owner, ids, {std::ssize(kept->token_ids)}, {}), kept->offsets,
+                        kept->overflow);
+}
+
 py::bytes save(const Output& out) {
   const Bytes bytes = read_on_host(out, to_bytes);
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
@@ -146,6 +156,9 @@ void bind_output(py::module_& module) {
            [](const OutputHandle& out) { return offsets(*out.read(), &Place::vocab); })
       .def("kept_offsets",
            [](const OutputHandle& out) { return offsets(*out.read(), &Place::kept); })
+      .def("has_kept_bitmaps",
+           [](const OutputHandle& out) { return out.read()->manifest->has_kept_bitmaps(); })
+      .def("kept_lists", kept_lists)
       .def("read_on_device", reader(read_on_device))
       .def("padded", padded)
       .def("tolists", tolists);

@@ -4,20 +4,21 @@ Where there is no GPU, the kernels' sm_90 machine code runs in the tests' emulat
 """
 
 import argparse
-import contextlib
 import copy
 import itertools
+import json
 import sys
 from pathlib import Path
 
 import demo
+import gpu_workloads
 import torch
 
 import samedraw
 from samedraw.cli import report, report_errors, terminal
 from samedraw.cli.engine import Engine
 from samedraw.cli.job import Job, make_requests
-from samedraw.cli.model import Model, ModelSpec
+from samedraw.cli.model import Model, ModelSpec, Vocabulary
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import emulation
@@ -32,12 +33,12 @@ REQUESTS = [
 ]
 
 
-def choose_sampler(emulate: bool) -> tuple[str, str, contextlib.AbstractContextManager[None]]:
-    """Its description, its device, and the context in which runners use it."""
+def choose_sampler(emulate: bool) -> tuple[str, str]:
+    """Its description, and its device."""
     if not emulate and torch.cuda.is_available():
-        return torch.cuda.get_device_name(), "cuda", contextlib.nullcontext()
+        return torch.cuda.get_device_name(), "cuda"
     emulation.build("sass")
-    return "the sm_90 machine code, emulated", "cpu", emulation.emulated_gpu(emulation.load("sass"))
+    return "the sm_90 machine code, emulated", "cpu"
 
 
 def generate(engine: Engine, title: str) -> list[samedraw.Lists]:
@@ -55,6 +56,28 @@ def check_equal(on_cpu: list[samedraw.Lists], by_kernels: list[samedraw.Lists]) 
             raise RuntimeError(f"requests failed at step {step}: {expected.errors}")
 
 
+def check_workloads(model: Model, vocabulary: Vocabulary, device: str) -> None:
+    console = terminal.console()
+    terminal.heading(console, "the settings that servers use")
+    prompt = vocabulary.encode_prompt(gpu_workloads.PROMPT)
+    logits, whole = map(list, zip(*gpu_workloads.generate(model, prompt, device), strict=True))
+    texts = []
+    for row, name in enumerate(gpu_workloads.NAMES):
+        tokens = [token for lists in whole for token in lists.sampled_token_ids[row]]
+        texts.append((name, json.dumps(vocabulary.decode_after(prompt, tokens))))
+    sets = [entry.kept_token_ids for lists in whole for (entry,) in lists.logprobs]
+    texts.append(("longest kept set", f"{max(len(ids or ()) for ids in sets):,} tokens"))
+    console.print(terminal.labelled([("prompt", json.dumps(gpu_workloads.PROMPT)), *texts]))
+    on_cpu = gpu_workloads.on_the_cpu(prompt, logits)
+    for by_kernels in whole, *gpu_workloads.from_shards(prompt, logits, device):
+        check_equal(on_cpu, by_kernels)
+    console.print(
+        "\nTokens, logprobs and kept sets equal the CPU's, on whole rows and from "
+        f"{gpu_workloads.NUM_RANKS} shards.",
+        style="bold green",
+    )
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -63,7 +86,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--emulate", action="store_true", help="use the emulator even if there is a GPU")
     args = parser.parse_args(argv)
 
-    sampler, device, kernels = choose_sampler(args.emulate)
+    sampler, device = choose_sampler(args.emulate)
     vocabulary = demo.first_that_loads([args.model] if args.model else demo.MODELS)
     options = {"eos_token_ids": vocabulary.eos_token_ids}
     prompts = demo.seeded_prompts(REQUESTS)
@@ -74,7 +97,7 @@ def main(argv: list[str] | None = None) -> int:
     sending_to_device = copy.copy(model)
     sending_to_device.device = torch.device(device)
 
-    with kernels:
+    with gpu_workloads.kernels_on(device):
         engine = Engine(job, vocabulary, sending_to_device)
         by_kernels = generate(engine, "steps by the kernels")
     console = terminal.console()
@@ -92,6 +115,7 @@ def main(argv: list[str] | None = None) -> int:
         f"\nTokens and logprobs equal the CPU's: {len(on_cpu)} steps, {tokens} tokens.",
         style="bold green",
     )
+    check_workloads(model, vocabulary, device)
     return 0
 
 

@@ -53,7 +53,7 @@ class CellCopies {
   std::vector<Copy> copies_;
 };
 
-// The room that an entry's largest kept set needs.
+// The size of an entry's largest kept set, where the host can read it, and otherwise its limit.
 int kept_room(const EntryRef& pick) {
   const Manifest::Entry& entry = entry_of(pick);
   const int room = entry.request->ask.max_kept;
@@ -93,6 +93,7 @@ void add_entry(Manifest& manifest, const EntryRef& pick, std::vector<ScoresMove>
   }
   auto request = std::make_shared<RequestInfo>(*entry.request);
   request->ask.max_kept = max_kept;
+  request->ask.kept_bitmaps = request->ask.is_kept_bitmap(max_kept);
   if (request->prompt_scores) {
     const std::shared_ptr<Scores> room = scores_room(pick);
     if (room) moves.emplace_back(request->prompt_scores.get(), room.get());
@@ -151,8 +152,10 @@ void copy_run(CellCopies& copies, const Output& to, std::span<const EntryRef> pi
     const Manifest::Entry& source = entry_of(picks[i]);
     const Manifest::Entry& target = to.manifest->entries[i];
     if (!source.request) continue;
-    copies.rows(to_table.kept_ids, target.place.kept, target.request->ask.max_kept,
-                from_table.kept_ids, source.place.kept, source.request->ask.max_kept, source.rows);
+    const int vocab_size = from.manifest->vocab_size;
+    copies.rows(to_table.kept_ids, target.place.kept, target.request->ask.kept_cells(vocab_size),
+                from_table.kept_ids, source.place.kept, source.request->ask.kept_cells(vocab_size),
+                source.rows);
   }
 }
 

@@ -16,7 +16,8 @@ struct HistoryShape {
 
   HistoryShape(const Slot& slot, int capacity, int vocab_size)
       : tokens(capacity),
-        counted(slot.has(Stage::penalties) ? std::min(capacity, vocab_size) : 0),
+        counted(slot.has(Stage::penalties) ? std::min(capacity - first_counted(slot, 0), vocab_size)
+                                           : 0),
         matches(std::min(capacity, match_window(slot))) {}
 
   [[nodiscard]] std::size_t cells() const { return std::size_t{2} * counted + tokens + matches; }

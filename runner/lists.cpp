@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "runner/packing.h"
@@ -22,6 +23,31 @@ ScoredTokens finite_pairs(const std::int32_t* ids, const float* values, int coun
   return pairs(ids, values, std::find_if_not(values, values + count, finite) - values);
 }
 
+int kept_size(const Table& table, const Place& place, const ReportOptions& report) {
+  return report.max_kept > 0 ? std::clamp(table.num_kept[place.row], 0, report.max_kept) : 0;
+}
+
+// Adds a row's kept set to `ids`, and returns whether that set was cut.
+bool append_kept_set(const Table& table, const Place& place, const ReportOptions& report,
+                     int vocab_size, TokenIds& ids) {
+  const int size = kept_size(table, place, report);
+  if (size == 0) return false;
+  const std::int32_t* cells = table.kept_ids + place.kept;
+  if (report.is_kept_bitmap(size)) {
+    const std::size_t end = ids.size() + size;
+    ids.reserve(end);
+    for (int first = 0; first < vocab_size; first += 32) {
+      for (auto bits = static_cast<std::uint32_t>(cells[first / 32]); bits != 0; bits &= bits - 1) {
+        const int id = first + std::countr_zero(bits);
+        if (id < vocab_size && ids.size() < end) ids.push_back(id);
+      }
+    }
+  } else {
+    ids.insert(ids.end(), cells, cells + size);
+  }
+  return table.num_kept[place.row] > report.max_kept;
+}
+
 TokenLogprobs read_row(const Table& table, const Place& place, const ReportOptions& report,
                        int vocab_size) {
   const std::int64_t own = place.row * table.columns;
@@ -38,10 +64,8 @@ TokenLogprobs read_row(const Table& table, const Place& place, const ReportOptio
   std::erase_if(token.named, [](const auto& pair) { return pair.first == kAbsentToken; });
   if (report.entropy) token.entropy = table.entropy[place.row];
   if (report.max_kept > 0) {
-    const std::int32_t* kept = table.kept_ids + place.kept;
-    token.kept_token_ids.emplace(kept,
-                                 kept + std::clamp(table.num_kept[place.row], 0, report.max_kept));
-    token.kept_overflow = table.num_kept[place.row] > report.max_kept;
+    token.kept_overflow =
+        append_kept_set(table, place, report, vocab_size, token.kept_token_ids.emplace());
   }
   return token;
 }
@@ -90,6 +114,23 @@ std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Mark& ready) con
       tokens[row] = read_row(table, Place{}.after(row, ask, vocab_size), ask, vocab_size);
   }
   return tokens;
+}
+
+KeptLists Output::kept_lists() const {
+  const Buffer host = on_host(*backend, buffer, manifest->bytes(), ready);
+  const Table table = manifest->table_at(host.get());
+  std::size_t total = 0;
+  manifest->for_each_row([&](const Place& place, const ReportOptions& report) {
+    total += kept_size(table, place, report);
+  });
+  KeptLists kept;
+  kept.token_ids.reserve(total);
+  manifest->for_each_row([&](const Place& place, const ReportOptions& report) {
+    kept.overflow.push_back(
+        append_kept_set(table, place, report, manifest->vocab_size, kept.token_ids));
+    kept.offsets.push_back(std::ssize(kept.token_ids));
+  });
+  return kept;
 }
 
 Lists Output::tolists() const {

@@ -79,6 +79,11 @@ Outcomes Manifest::outcomes_at(std::byte* base) const {
   return lay_out(*this, block);
 }
 
+bool Manifest::has_kept_bitmaps() const {
+  return std::ranges::any_of(
+      entries, [](const Entry& entry) { return entry.request && entry.request->ask.kept_bitmaps; });
+}
+
 int Manifest::padded_columns() const {
   int columns = shape.columns;
   for (std::size_t i = 0; i < entries.size() && shape.top > 0; ++i) {

@@ -13,13 +13,20 @@ namespace {
 constexpr std::string_view kMagic = "samedraw output";
 // Covers the manifest below and the tables of arrays in samedraw/results.h. A change to either
 // needs a new number, and a reader for the old one.
-// Format 2 may have a flat top n, and is otherwise format 1.
-constexpr int kFormat = 2;
+// Format 2 may also have a flat top n, and format 3 kept sets that are bitmaps.
+constexpr int kFormat = 3;
+
+// The oldest format that can hold an output, so that older releases read what they can.
+int format_for(const Manifest& manifest) {
+  if (manifest.has_kept_bitmaps()) return 3;
+  return manifest.shape.top > 0 ? 2 : 1;
+}
 
 void write_report_options(Writer& writer, const ReportOptions& report) {
   writer.number(report.logprobs ? 1 + static_cast<int>(report.mode) : 0);
   if (!report.logprobs) return;
-  writer.number((report.whole_vocab ? 1 : 0) | (report.entropy ? 2 : 0));
+  writer.number((report.whole_vocab ? 1 : 0) | (report.entropy ? 2 : 0) |
+                (report.kept_bitmaps ? 4 : 0));
   writer.number(report.top_n);
   writer.number(report.num_named);
   writer.number(report.max_kept);
@@ -28,14 +35,17 @@ void write_report_options(Writer& writer, const ReportOptions& report) {
 ReportOptions read_report_options(Reader& reader, int most_kept) {
   const auto mode = reader.number<std::size_t>("logprobs_mode", 0, kLogprobsModeNames.size());
   if (mode == 0) return {};
-  const int extras = reader.number("a request's flags", 0, 3);
+  const int extras = reader.number("a request's flags", 0, most_kept > 0 ? 7 : 3);
+  const bool kept_bitmaps = (extras & 4) != 0;
   return {.logprobs = true,
           .mode = static_cast<LogprobsMode>(mode - 1),
           .whole_vocab = (extras & 1) != 0,
           .entropy = (extras & 2) != 0,
           .top_n = reader.number("the number of top logprobs", 0, kMaxVocabSize),
           .num_named = reader.number("the number of named tokens", 0, kMaxListSize),
-          .max_kept = reader.number("the room for a kept set", 0, most_kept)};
+          .max_kept = reader.number("the room for a kept set",
+                                    kept_bitmaps ? kMostOrderedKept + 1 : 0, most_kept),
+          .kept_bitmaps = kept_bitmaps};
 }
 
 void write_request(Writer& writer, const RequestInfo& request) {
@@ -95,12 +105,12 @@ void check_ids(const Reader& reader, const std::int32_t* ids, std::int64_t count
   }
 }
 
-// Checks the token ids in all of the arrays' rows before `end`.
+// Checks the token ids in all of the arrays' rows before `end`, except for the kept sets'.
 template <class Arrays>
 void check_ids(const Reader& reader, const Arrays& arrays, const Place& end, int vocab_size) {
   for_each_column<Arrays>([&](auto column) {
     if constexpr (std::is_same_v<decltype(column.blank), std::int32_t>) {
-      if (column.token_ids)
+      if (column.token_ids && column.cells != RowCells::kept)
         check_ids(reader, arrays.*column.array, column.start(end, width_of(arrays)), vocab_size);
     }
   });
@@ -110,7 +120,13 @@ void check_results(const Reader& reader, const Output& output) {
   const Manifest& manifest = *output.manifest;
   const Outcomes outcomes = output.outcomes();
   check_ids(reader, outcomes, Place{std::ssize(manifest.entries)}, manifest.vocab_size);
-  check_ids(reader, output.stored_table(), manifest.shape.end(), manifest.vocab_size);
+  const Table table = output.stored_table();
+  check_ids(reader, table, manifest.shape.end(), manifest.vocab_size);
+  manifest.for_each_row([&](const Place& place, const ReportOptions& report) {
+    if (report.max_kept == 0 || report.is_kept_bitmap(table.num_kept[place.row])) return;
+    check_ids(reader, table.kept_ids + place.kept, report.kept_cells(manifest.vocab_size),
+              manifest.vocab_size);
+  });
   for (std::size_t i = 0; i < manifest.entries.size(); ++i) {
     const Manifest::Entry& entry = manifest.entries[i];
     if (outcomes.num_sampled[i] < 0 || outcomes.num_sampled[i] > entry.rows) {
@@ -200,7 +216,7 @@ Bytes to_bytes(const Output& output) {
   const Payload payload = pack(packed);
   Writer writer;
   writer.raw(std::as_bytes(std::span(kMagic)));
-  writer.number(packed.manifest->shape.top > 0 ? kFormat : 1);
+  writer.number(format_for(*packed.manifest));
   writer.array<std::byte>(payload.host);
   writer.raw({payload.data.get(), payload.data_bytes});
   return std::move(writer).bytes();

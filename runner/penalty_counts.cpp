@@ -12,7 +12,6 @@
 namespace samedraw {
 namespace {
 
-// A key is a token, and below it one bit that is set if the token is counted and not only flagged.
 using SortKey = std::uint32_t;
 
 // Sorts by token, the low digit first. Two digits cover any vocabulary.
@@ -20,8 +19,8 @@ void radix_sort(std::span<SortKey> keys, SortKey* spare, int vocab_size) {
   const int bits =
       (static_cast<int>(std::bit_width(static_cast<unsigned>(vocab_size - 1))) + 1) / 2;
   const std::size_t digits = std::size_t{1} << bits;
-  const auto low = [=](SortKey key) { return key >> 1 & (digits - 1); };
-  const auto high = [=](SortKey key) { return key >> (1 + bits); };
+  const auto low = [=](SortKey key) { return key & (digits - 1); };
+  const auto high = [=](SortKey key) { return key >> bits; };
   std::vector<std::uint32_t> starts(2 * digits);
   std::uint32_t* by_low = starts.data();
   std::uint32_t* by_high = by_low + digits;
@@ -39,15 +38,13 @@ void radix_sort(std::span<SortKey> keys, SortKey* spare, int vocab_size) {
 
 int count_by_sorting(const Slot& slot, int length, int vocab_size) {
   const History history = slot.history;
-  const int window = slot.penalties.window;
-  const int first = window > 0 ? std::max(length - window, 0) : 0;
-  const int only_flagged = window > 0 ? 0 : slot.prompt_length;
+  const int first = first_counted(slot, length);
   const std::size_t most = length - first;
   const auto keys = std::make_unique_for_overwrite<SortKey[]>(2 * most);
   std::size_t size = 0;
   for (int i = first; i < length; ++i) {
     const std::int32_t token = history.tokens[i];
-    if (token >= 0) keys[size++] = 2 * token + static_cast<int>(i >= only_flagged);
+    if (token >= 0) keys[size++] = token;
   }
   radix_sort({keys.get(), size}, keys.get() + most, vocab_size);
 
@@ -56,11 +53,10 @@ int count_by_sorting(const Slot& slot, int length, int vocab_size) {
   int previous = -1;
   int count = 0;
   for (const SortKey key : std::span(keys.get(), size)) {
-    const auto token = static_cast<int>(key >> 1);
-    const auto is_counted = static_cast<int>(key & 1);
+    const auto token = static_cast<int>(key);
     const auto is_new = static_cast<int>(token != std::exchange(previous, token));
     last += is_new;
-    count = ((count & (is_new - 1)) + is_counted * kOneOccurrence) | (1 - is_counted) * kInPrompt;
+    count = (count & (is_new - 1)) + 1;
     history.counted_ids[last] = token;
     history.counts[last] = count;
   }

@@ -21,6 +21,15 @@ TokenIds sorted_set(TokenIds ids) {
   return ids;
 }
 
+// Padded to whole tiles. Ids outside the vocabulary are left out.
+std::vector<std::int32_t> bitmap_of(IdSpan ids, int vocab_size) {
+  std::vector<std::int32_t> bitmap(std::size_t{kTileWords} * tiles_for(vocab_size));
+  for (const int id : ids) {
+    if (id >= 0 && id < vocab_size) bitmap[id / 32] |= static_cast<std::int32_t>(bit_of(id));
+  }
+  return bitmap;
+}
+
 Filters filters_of(const SamplingParams& params, const RunnerConfig& config) {
   StageSet stages = stages_of(params, config) & kFilters;
   Filters filters{
@@ -76,7 +85,9 @@ ReportOptions report_options_of(const SamplingParams& params, const Slot& slot, 
       return filters.has(Stage::top_k) && !filters.keep_ties ? filters.top_k : vocab_size;
     };
     const int most = std::max(most_under(slot.filters), most_under(slot.thinking_filters));
-    report.max_kept = std::min(capped(params.max_kept_tokens), most);
+    report.max_kept = std::min(capped(params.max_kept_tokens.value_or(most)), most);
+    // Up to here, room for every id takes little more memory than a bitmap does.
+    report.kept_bitmaps = report.max_kept > 4 * kMostOrderedKept;
   }
   report.logprobs = report.logprobs || report.entropy || report.max_kept > 0;
   return report;
@@ -116,13 +127,14 @@ SlotBuilder::SlotBuilder(const RunnerConfig& config, const SamplingParams& param
   }
   pack(slot_.named_ids, params.logprob_token_ids);
   pack(slot_.forced_ids, params.trace_decode_token_ids);
-  add_edits(config, params);
+  add_edits(config, params, prompt);
   add_thinking(config, params);
   add_stopping(config, params);
   add_position_edits(params);
 }
 
-void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& params) {
+void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& params,
+                            IdSpan prompt) {
   TokenIds bias_ids;
   std::vector<std::int32_t> bias_bits;
   for (const auto& [id, bias] : params.logit_bias) {
@@ -132,9 +144,14 @@ void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& pa
   pack(slot_.bias_ids, bias_ids);
   pack(slot_.bias_values, bias_bits);
 
-  slot_.penalties = {
-      static_cast<float>(params.repetition_penalty), static_cast<float>(params.frequency_penalty),
-      static_cast<float>(params.presence_penalty), window_of(params.penalty_last_n.value_or(0))};
+  slot_.penalties = {static_cast<float>(params.repetition_penalty),
+                     static_cast<float>(params.frequency_penalty),
+                     static_cast<float>(params.presence_penalty),
+                     window_of(params.penalty_last_n.value_or(0)), nullptr};
+  Penalties& penalties = slot_.penalties;
+  const bool repeats = slot_.has(Stage::penalties) && penalties.repetition != 1;
+  if (repeats && penalties.window == 0 && !prompt.empty())
+    pack(penalties.prompt, bitmap_of(prompt, config.vocab_size));
 
   if (slot_.has(Stage::dry)) {
     const auto base = static_cast<float>(params.dry_base);
@@ -148,12 +165,8 @@ void SlotBuilder::add_edits(const RunnerConfig& config, const SamplingParams& pa
     pack(slot_.dry.breakers, sorted_set(params.dry_breaker_ids));
   }
 
-  if (params.allowed_token_ids) {
-    std::vector<std::int32_t> bitmap(words_for(config.vocab_size));
-    for (const int id : *params.allowed_token_ids)
-      bitmap[id / 32] |= static_cast<std::int32_t>(bit_of(id));
-    pack(slot_.allowed, bitmap);
-  }
+  if (params.allowed_token_ids)
+    pack(slot_.allowed, bitmap_of(*params.allowed_token_ids, config.vocab_size));
 
   TokenIds word_ids;
   std::vector<std::int32_t> word_ends;

@@ -30,7 +30,7 @@ class SlotBuilder {
 
  private:
   void add_stopping(const RunnerConfig& config, const SamplingParams& params);
-  void add_edits(const RunnerConfig& config, const SamplingParams& params);
+  void add_edits(const RunnerConfig& config, const SamplingParams& params, IdSpan prompt);
   void add_thinking(const RunnerConfig& config, const SamplingParams& params);
   void add_position_edits(const SamplingParams& params);
 

@@ -21,10 +21,17 @@ struct TokenLogprobs {
   ScoredTokens top;       // best first, without those at -inf
   ScoredTokens named;
   std::optional<float> entropy;
-  std::optional<TokenIds> kept_token_ids;
+  std::optional<TokenIds> kept_token_ids;  // best first; more than 4,096 may be in order of id
   bool kept_overflow = false;
 
   bool operator==(const TokenLogprobs&) const = default;
+};
+
+// The kept sets of all of a step's rows. Row r's is token_ids[offsets[r] .. offsets[r + 1]).
+struct KeptLists {
+  TokenIds token_ids;
+  std::vector<std::int64_t> offsets = {0};
+  std::vector<bool> overflow;  // whether the set was cut at `max_kept_tokens`
 };
 
 // Each vector has an element per request. Idle rows are left out.

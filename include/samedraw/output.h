@@ -50,6 +50,17 @@ struct Manifest {
   bool stateless = false;
 
   void add(std::shared_ptr<const RequestInfo> request, int rows);
+  // Calls visit(place, what it reports) for each row of logits, idle ones included.
+  template <class F>
+  void for_each_row(F visit) const {
+    for (const Entry& entry : entries) {
+      const ReportOptions report = entry.request ? entry.request->ask : ReportOptions{};
+      for (int row = 0; row < entry.rows; ++row)
+        visit(entry.place.after(row, report, vocab_size, shape.columns), report);
+    }
+  }
+  // Whether some row may store its kept set as a bitmap.
+  [[nodiscard]] bool has_kept_bitmaps() const;
   // The columns that would hold every top n.
   [[nodiscard]] int padded_columns() const;
   [[nodiscard]] std::size_t outcomes_bytes() const;
@@ -86,6 +97,8 @@ struct Output {
   [[nodiscard]] Output padded(void* stream = nullptr) const;
   // Waits for the device to write this output, and not for later steps.
   [[nodiscard]] Lists tolists() const;
+  // The kept sets alone, by row of logits. It waits as `tolists` does.
+  [[nodiscard]] KeptLists kept_lists() const;
   // Copies the results to `memory`, which then holds them. This uses the backend.
   void move_to(Buffer memory);
   // A copy to read after a graph that writes this output was replayed on the cudaStream_t `stream`.

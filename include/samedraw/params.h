@@ -169,8 +169,8 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
     "Ends the request when the output ends in min_count copies of a pattern of such a size. With end_thinking, such a loop in a think block only closes the block.") \
   X(bool, return_sampling_mask, false, any_value(), \
     "Reports the set of tokens that each token was drawn from.") \
-  X(Int, max_kept_tokens, 4096, at_least(1), \
-    "Cuts a reported set to its first so many tokens, and flags it.") \
+  X(std::optional<Int>, max_kept_tokens, {}, at_least(1), \
+    "Cuts a reported set to its first so many tokens, and flags it. By default none is cut.") \
   X(bool, return_entropy, false, any_value(), \
     "Reports the entropy, in nats, of the stage that logprobs_mode names.") \
   X(std::vector<LogitsProcessor>, logits_processors, {}, any_value(), \

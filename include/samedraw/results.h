@@ -43,6 +43,9 @@ enum class Fault : std::int32_t {
   nan_logits,
 };
 
+// A kept set of up to so many tokens is always stored as their ids, best first.
+inline constexpr int kMostOrderedKept = 4096;
+
 // What to report about a token.
 struct ReportOptions {
   bool logprobs = false;  // the token's own value and rank; everything below needs it
@@ -52,6 +55,18 @@ struct ReportOptions {
   int top_n = 0;
   int num_named = 0;
   int max_kept = 0;
+  // Whether a longer kept set than `kMostOrderedKept` is stored as a bitmap of the vocabulary, with
+  // token i in bit i % 32 of cell i / 32.
+  bool kept_bitmaps = false;
+
+  [[nodiscard]] SAMEDRAW_INLINE bool is_kept_bitmap(int num_kept) const {
+    return kept_bitmaps && num_kept > kMostOrderedKept;
+  }
+  // A row's cells of `Table::kept_ids`.
+  [[nodiscard]] SAMEDRAW_INLINE int kept_cells(int vocab_size) const {
+    if (!kept_bitmaps) return max_kept;
+    return vocab_size > 32 * kMostOrderedKept ? (vocab_size + 31) / 32 : kMostOrderedKept;
+  }
 
   // Whether the top n is too wide for a table with so many columns.
   [[nodiscard]] SAMEDRAW_INLINE bool has_flat_top(int columns) const {
@@ -76,6 +91,7 @@ struct ReportOptions {
   X(float, named_values, named, false, -__builtin_huge_valf()) \
   X(std::int32_t, vocab_ids, vocab, true, 0) \
   X(float, vocab_values, vocab, false, -__builtin_huge_valf()) \
+  /* Ids, or a bitmap: see `ReportOptions::kept_bitmaps`. `Output::kept_lists` reads either. */ \
   X(std::int32_t, kept_ids, kept, true, 0) \
   /* A top n that is wider than the table. `Output::table` moves it into the table. */ \
   X(std::int32_t, top_ids, top, true, 0) \
@@ -123,7 +139,8 @@ struct Place {
   [[nodiscard]] SAMEDRAW_INLINE Place after(std::int64_t rows, const ReportOptions& report,
                                             int vocab_size, int columns = INT32_MAX) const {
     return {row + rows, named + rows * report.num_named,
-            vocab + (report.whole_vocab ? rows * vocab_size : 0), kept + rows * report.max_kept,
+            vocab + (report.whole_vocab ? rows * vocab_size : 0),
+            kept + rows * report.kept_cells(vocab_size),
             top + (report.has_flat_top(columns) ? rows * report.top_n : 0)};
   }
 };

@@ -194,6 +194,24 @@ SAMEDRAW_PASS inline Extent extent_pass(const Row row, TileRange range, const Ba
   return {lowest(low) + 0.0F, highest(high) + 0.0F};
 }
 
+SAMEDRAW_PASS inline int mark_pass(const Row row, const Band band, std::uint32_t* bitmap) {
+  int count = 0;
+  for_tiles_in<true>(row, {0, row.tiles()}, band, [&](const auto& tiles) {
+    tiles.for_each(tiles.bits, [&](int tile, const auto* values) {
+      for (int half = 0; half < kTileSize; half += 64) {
+        const std::uint64_t bits = test_64(
+            values + half, [&](Floats x) { return (x >= tiles.least) & (x <= tiles.most); });
+        count += __builtin_popcountll(bits);
+        const int word = (tile * kTileSize + half) / 32;
+        // The bitmap ends with the row, which its last tile may not.
+        if (32 * word < row.size) bitmap[word] = static_cast<std::uint32_t>(bits);
+        if (32 * word + 32 < row.size) bitmap[word + 1] = static_cast<std::uint32_t>(bits >> 32);
+      }
+    });
+  });
+  return count;
+}
+
 SAMEDRAW_PASS inline int collect_pass(const Row row, const Band band, Key* keys, int room) {
   int count = 0;
   for_tiles_in<true>(row, {0, row.tiles()}, band, [&](const auto& tiles) {

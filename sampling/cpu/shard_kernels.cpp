@@ -13,9 +13,6 @@ class CpuShardTeam : public CpuTeam {
   explicit CpuShardTeam(const Worker& worker) : CpuTeam(worker), first_id_(worker.first_id) {}
 
   [[nodiscard]] int first_id() const { return first_id_; }
-  static int summarize_into(const Row& row, float* tile_max) {
-    return summarize_tiles(row, {0, row.tiles()}, tile_max);
-  }
 
  private:
   int first_id_;

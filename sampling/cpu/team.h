@@ -4,6 +4,7 @@
 #include "sampling/cpu/draw_pass.h"
 #include "sampling/cpu/list_select.h"
 #include "sampling/cpu/passes.h"
+#include "sampling/cpu/repetition.h"
 
 namespace samedraw::SAMEDRAW_ISA {
 
@@ -57,6 +58,10 @@ class CpuTeam : public SerialTeam<CpuTeam> {
         [&](int tile) { tile_max[tile] = edited_max(row, tile); });
   }
 
+  static void lower_repeated(const Row& row, std::uint32_t* stale, float* tile_max) {
+    lower_repeated_maxima(row, stale, tile_max);
+  }
+
   static void write_row(const Row& row, float* dense) { write_tiles(row, dense); }
 
   template <class Term>
@@ -90,6 +95,10 @@ class CpuTeam : public SerialTeam<CpuTeam> {
 
   static int collect(const Row& row, const Band& band, Key* keys, int room) {
     return collect_pass(row, band, keys, room);
+  }
+
+  static int mark(const Row& row, const Band& band, std::uint32_t* bitmap) {
+    return mark_pass(row, band, bitmap);
   }
 
   template <class N>

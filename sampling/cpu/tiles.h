@@ -42,12 +42,25 @@ SAMEDRAW_INLINE std::uint64_t bits_at(const std::uint32_t* bitmap, int id) {
   return load_as<std::uint64_t>(bitmap + id / 32);
 }
 
+// Whether a tile has a bit in a bitmap, which may be null.
+SAMEDRAW_INLINE bool has_bits(const std::uint32_t* bitmap, int tile) {
+  const int id = tile * kTileSize;
+  return bitmap != nullptr && (bits_at(bitmap, id) | bits_at(bitmap, id + 64)) != 0;
+}
+
+// Calls f(its place in the tile) for each token that has its bit.
+template <class F>
+SAMEDRAW_INLINE void for_each_in_tile(const std::uint32_t* bitmap, int tile, F f) {
+  if (bitmap == nullptr) return;
+  for (int half = 0; half < kTileSize; half += 64)
+    for_each_bit(bits_at(bitmap, tile * kTileSize + half), half, f);
+}
+
 // Whether the tile is whole and unedited, so that it can be read where it is.
 SAMEDRAW_INLINE bool is_plain(const Row& row, int tile) {
   const int id = tile * kTileSize;
-  return id + kTileSize <= row.size &&
-         (row.touched == nullptr ||
-          (bits_at(row.touched, id) | bits_at(row.touched, id + 64)) == 0) &&
+  return id + kTileSize <= row.size && !has_bits(row.touched, tile) &&
+         !has_bits(row.repeated, tile) &&
          (row.allowed == nullptr ||
           ~(bits_at(row.allowed, id) & bits_at(row.allowed, id + 64)) == 0);
 }
@@ -64,12 +77,11 @@ __attribute__((noinline)) inline void open_tile(const Row& row, int tile, TileBu
   with_values(row, [&](const auto* values) {
     for (int i = 0; i < kTileSize; i += kLanes) store(out + i, load(values + begin + i));
   });
-  if (row.touched != nullptr) {
-    const float* edited = row.edited + begin;
-    for (int half = 0; half < kTileSize; half += 64) {
-      for_each_bit(bits_at(row.touched, begin + half), half, [&](int i) { out[i] = edited[i]; });
-    }
-  }
+  for_each_in_tile(row.repeated, tile, [out, penalty = row.repetition](int i) {
+    out[i] = with_repetition_penalty(out[i], penalty);
+  });
+  for_each_in_tile(row.touched, tile,
+                   [=, edited = row.edited](int i) { out[i] = edited[begin + i]; });
   if (row.allowed != nullptr) {
     const Words lane_bits = (Words{} + 1) << lane_numbers();
     for (int i = 0; i < kTileSize; i += kLanes) {
@@ -186,10 +198,7 @@ inline int summarize_tiles(const Row& row, TileRange range, float* tile_max) {
 }
 
 inline float edited_max(const Row& row, int tile) {
-  const int id = tile * kTileSize;
-  if (row.allowed != nullptr && (bits_at(row.allowed, id) | bits_at(row.allowed, id + 64)) == 0) {
-    return -kInfinity;
-  }
+  if (row.allowed != nullptr && !has_bits(row.allowed, tile)) return -kInfinity;
   alignas(Floats) TileBuffer buffer;
   open_tile(row, tile, buffer);
   Ints nans{};
@@ -264,7 +273,6 @@ SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& b
       id_of(band.hi) == 0
           ? -1
           : static_cast<int>(static_cast<std::uint32_t>(id_of(band.hi)) / kTileSize);
-  const bool overlaid = row.touched != nullptr || row.allowed != nullptr;
   alignas(Floats) TileBuffer buffer;
   for (int begin = range.begin; begin < range.end;) {
     const int group = begin / kTileGroup * kTileGroup;
@@ -285,7 +293,7 @@ SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& b
     std::uint64_t cut = has_ties ? open : 0;
     if (!kTestsMost) cut |= test_64(row.tile_max + group, [=](Floats v) { return v > most; });
     std::uint64_t copied = open & cut;
-    if (overlaid || end * kTileSize > row.size) {
+    if (row.is_edited() || end * kTileSize > row.size) {
       for_each_bit(open, 0,
                    [&](int i) { copied |= std::uint64_t{!is_plain(row, group + i)} << i; });
     }

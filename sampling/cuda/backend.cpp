@@ -147,13 +147,10 @@ class CudaBackend final : public Backend {
     queue_->release_unused();
   }
 
-  void run(const StepJob& job) override { run_rows(job, job.slots.vocab_size); }
-  void run(const ScoreJob& job) override { run_rows(job, job.vocab_size); }
+  void run(const StepJob& job) override { run_rows(job, job.slots.vocab_size, job.logits); }
+  void run(const ScoreJob& job) override { run_rows(job, job.vocab_size, job.logits); }
   void run(const ShardJob& job) override {
-    reserve({job.step.slots.vocab_size, job.step.num_entries});
-    const DeviceScope scope(gpu_.index);
-    launch(job, reinterpret_cast<const Workspace*>(workspace_.get()), gpu_.limits,
-           queue_->stream());
+    run_rows(job, job.step.slots.vocab_size, job.step.logits);
   }
   void run(const ScoreMergeJob& job) override { run_without_scratch(job); }
   void run(const GradientJob& job) override { run_without_scratch(job); }
@@ -191,8 +188,8 @@ class CudaBackend final : public Backend {
   }
 
   template <class Job>
-  void run_rows(const Job& job, int vocab_size) {
-    reserve({vocab_size, job.logits.rows});
+  void run_rows(const Job& job, int vocab_size, const Logits& logits) {
+    reserve({vocab_size, logits.rows});
     const DeviceScope scope(gpu_.index);
     launch(job, reinterpret_cast<const Workspace*>(workspace_.get()), gpu_.limits,
            queue_->stream());

@@ -224,6 +224,9 @@ struct Block {
   SAMEDRAW_DEVICE static void raise(std::uint32_t& word, std::uint32_t value) {
     atomicMax(&word, value);
   }
+  SAMEDRAW_DEVICE static void add_to(std::uint64_t& total, std::uint64_t term) {
+    add_atomically(total, term);
+  }
   SAMEDRAW_DEVICE static std::uint32_t add(std::uint32_t& word, std::uint32_t value) {
     return atomicAdd(&word, value);
   }

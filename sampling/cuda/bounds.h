@@ -51,7 +51,7 @@ SAMEDRAW_OUTLINE inline std::array<Mass, 2> edited_terms(Row row, MassEstimate e
   const std::uint32_t* listed = memory.entry.plan.masked ? memory.slot.allowed : nullptr;
   const MassEstimate::Terms terms = estimate.terms_under(top);
   struct Token {
-    std::uint32_t stored;
+    float before;
     float edited;
   };
   const auto mass = [terms, unit = estimate.unit(terms.exponent, top)](float x) {
@@ -70,10 +70,10 @@ SAMEDRAW_OUTLINE inline std::array<Mass, 2> edited_terms(Row row, MassEstimate e
       [&](int id) {
         SAMEDRAW_CHECK(id < row.size, "only a mask clears the bits past a row's end");
         const bool banned = row.allowed != nullptr && (row.allowed[id >> 5] & bit_of(id)) == 0;
-        return Token{row.stored_bits(id), banned ? -kInfinity : row.edited[id]};
+        return Token{row.untouched(id, row.stored(id)), banned ? -kInfinity : row.edited[id]};
       },
       [&](const Token& token) {
-        sums[0] += mass(row.decode(token.stored));
+        sums[0] += mass(token.before);
         sums[1] += mass(token.edited);
       });
   return reduce<Add>(sums);

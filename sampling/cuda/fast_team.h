@@ -37,17 +37,11 @@ class FastTeam : public BlockTeam {
   }
 
   // Here and below, `row` is `RowWork::raw` or `edited`, and a band that is not listed has no upper
-  // edge: it is every token from some logit up.
+  // edge. One that is counted is every token from some logit up.
   template <class Term>
   SAMEDRAW_DEVICE static Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
     if constexpr (std::is_same_v<Term, CountTerm>) {
       return {static_cast<std::uint64_t>(list_from(row, value_of(band.lo), 0))};
-    } else if constexpr (std::is_same_v<Term, MassTerm>) {
-      Sums<Term> sums{};
-      if (cached_sums(row, band, term, sums)) return sums;
-      Scale scale = term.scale;
-      scale.floor = value_of(band.lo);
-      return {mass_in(row, all_tiles(row), scale)};
     } else {
       return BlockTeam::sum_terms(row, band, term);
     }
@@ -62,19 +56,13 @@ class FastTeam : public BlockTeam {
     return draw_in_rounds(row, draw, noise, best, [&](float goal, Key so_far) {
       const int size = list_from(row, value_of(band.lo), kListSize, draw, goal);
       if (!fits(size)) return first_key(kInfinity);
-      return uniform_in_warp(draw_from_list(size, 0, draw, so_far));
+      return uniform_in_warp(draw_from_list(size, band.lo, draw, so_far));
     });
   }
 
   template <class N>
   SAMEDRAW_DEVICE static Key draw_listed(int size, const Band& band, const DrawWith<N>& draw) {
-    const Key best = uniform_in_warp(draw_from_list(size, band.lo, draw, Draw::initial_best()));
-    const TeamMemory& memory = team_memory();
-    if (const int sure = memory.sure_keys; sure < size) {
-      const auto won = [&](int i) { return id_of(memory.list[sure + i]) == id_of(best) ? 1 : 0; };
-      if (max(size - sure, 0, won) != 0) give_up();
-    }
-    return best;
+    return uniform_in_warp(draw_from_list(size, band.lo, draw, Draw::initial_best()));
   }
 
   // The cut after a band's first `count` tokens. `listed` of them are in the list already, or -1.
@@ -90,37 +78,32 @@ class FastTeam : public BlockTeam {
   }
 
   // The cut after `share` of a band's mass. If a filter has narrowed the band, all of it is listed.
-  // With an estimated total this may keep a few tokens too many, which `draw_listed` allows for.
   SAMEDRAW_DEVICE static ListedCut cut_by_mass(const Row& row, const Band& band, const Scale& scale,
                                                int listed, double share) {
-    MassBounds total{0, 0};
-    if (listed < 0 && band.lo == Band::everything().lo) total = bound_total(row, scale);
-    if (total.most == MassBounds{}.most) {
-      give_up();
-      return {band.lo, 0};
-    }
-    // Guesses that the last token kept weighs at least 1/128 of the mass that is dropped, and lists
-    // the tokens above that. Each miss lowers the guess.
-    constexpr float kFirstPart = 1.0F / 128;
-    constexpr float kNextPart = 1.0F / 16;
-    float least =
-        static_cast<float>(1 - share) * static_cast<float>(total.most) * (kFirstPart / kTopMass);
-    SAMEDRAW_NO_UNROLL
-    for (int size = listed;; least *= kNextPart) {
-      if (listed < 0) {
-        const float lowest = total.most != 0 ? scale.logit_near(least) : value_of(band.lo);
-        size = list_from(row, lowest, kListSize);
-        if (!fits(size)) return {band.lo, 0};
-        sort_listed(scale.top, size, size);
+    Mass total = 0;
+    if (listed < 0) {
+      listed = kListSize + 1;
+      if (band.lo != Band::everything().lo) {
+        listed = list_from(row, value_of(band.lo), kListSize);
+      } else if (const SharedTotal* summed = find_total(row, scale)) {
+        total = summed->sums[0];
+        listed = list_nucleus(row, scale, share, total).listed;
       }
-      // Once every token with a mass is listed, this finds the cut, unless the total is estimated.
-      if (const int count = count_to_mass(scale, size, band.lo, share, total)) return after(count);
-      if (least < 1 / kTopMass / 4) give_up();
-      if (gave_up()) return {band.lo, 0};
+      if (!fits(listed)) return {band.lo, 0};
+      sort_listed(scale.top, listed, listed);
     }
+    return after(count_to_mass(scale, listed, band.lo, share, total));
   }
 
- private:
+  // For top-p by rejection. A row with its tiles' noise is quicker to draw from as it is.
+  SAMEDRAW_DEVICE static ListedCut list_head(const Row& row, const Scale& scale, double share,
+                                             MassBounds total) {
+    if (team_memory().assignment.has_noise || total.most == MassBounds{}.most) return {0, -1};
+    const ListedCut head = list_nucleus(row, scale, share, total.most);
+    return head.listed <= kListSize ? head : ListedCut{0, -1};
+  }
+
+ protected:
   SAMEDRAW_DEVICE static void give_up() {
     once([] { team_memory().gave_up = true; });
   }
@@ -134,8 +117,34 @@ class FastTeam : public BlockTeam {
   SAMEDRAW_DEVICE static int list_from(const Row& row, float lowest, int room,
                                        const DrawWith<N>& draw = {Scale::of(0, 1), Noise(0, 0)},
                                        float goal = -kInfinity) {
-    list_tokens(row, lowest, room, draw, goal);
+    list_tokens_in(row, lowest, room, draw, goal);
     return static_cast<int>(team_memory().num_found);
+  }
+
+ private:
+  // Lists a row's first tokens, in any order, which hold at least `share` of `total`. More than
+  // kListSize are `listed` if it cannot.
+  SAMEDRAW_OUTLINE static ListedCut list_nucleus(const Row& row, Scale scale, double share,
+                                                 Mass total) {
+    constexpr ListedCut kTooMany{0, kListSize + 1};
+    if (const CutBracket* bracket = bracket_of_top_p()) {
+      if (bracket->most_tokens > kListSize) return kTooMany;
+      return {bracket->band.lo, list_from(row, value_of(bracket->band.lo), kListSize)};
+    }
+    // Guesses that the last token kept weighs at least 1/128 of the mass that is dropped, and lists
+    // the tokens above that. Each miss lowers the guess, unless the next list is likely to
+    // overflow.
+    float least = static_cast<float>(1 - share) * static_cast<float>(total) / (128 * kTopMass);
+    const Mass need = mass_for(share, total);
+    SAMEDRAW_NO_UNROLL
+    for (;; least /= 16) {
+      const float lowest = scale.logit_near(least);
+      const int size = list_from(row, lowest, kListSize);
+      if (size > kListSize) return kTooMany;
+      const auto mass_of = [&](int i) { return scale.mass(value_of(team_memory().list[i])); };
+      if (sum(size, mass_of) >= need) return {last_key(lowest), size};
+      if (size > kListSize / 8 || least < 1 / kTopMass) return kTooMany;
+    }
   }
 
   SAMEDRAW_DEVICE static ListedCut after(int count) {

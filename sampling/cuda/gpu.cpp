@@ -1,7 +1,9 @@
 #include "sampling/cuda/gpu.h"
 
+#include <cstdlib>
 #include <map>
 #include <memory>
+#include <string_view>
 
 #include "sampling/cuda/status.h"
 #include "sampling/support/refuse.h"
@@ -45,7 +47,16 @@ cudaMemPool_t make_pool(int index) {
   return pool;
 }
 
+bool overlap_is_wanted() {
+  const char* setting = std::getenv("SAMEDRAW_CUDA_OVERLAP");
+  const std::string_view value = setting == nullptr || *setting == '\0' ? "1" : setting;
+  if (value != "0" && value != "1")
+    refuse("SAMEDRAW_CUDA_OVERLAP must be 0 or 1, got '", value, "'");
+  return value == "1";
+}
+
 std::unique_ptr<Gpu> set_up(int index) {
+  const bool overlap = overlap_is_wanted();
   require_present(index);
   const DeviceScope scope(index);
   const RelaxedCaptureScope relaxed;
@@ -60,6 +71,7 @@ std::unique_ptr<Gpu> set_up(int index) {
                 attribute(cudaDevAttrComputeCapabilityMinor, index),
                 "; samedraw needs sm_80 or later, and a build whose SAMEDRAW_CUDA_ARCHS covers it");
   }
+  gpu->limits.overlap = gpu->limits.overlap && overlap;
   gpu->pool = make_pool(index);
   return gpu;
 }

@@ -5,13 +5,16 @@
 #include "sampling/cuda/gradient_team.h"
 #include "sampling/cuda/summary.h"
 #include "sampling/device/backend.h"
+#include "sampling/jobs/shard_job.h"
 #include "sampling/rules/pipeline.h"
 
 namespace samedraw::cuda {
 
 inline constexpr int kSummaryThreads = 128;
+inline constexpr int kSummaryBlocksPerMultiprocessor = 5;
 inline constexpr int kSummaryWarps = kSummaryThreads / kLanes;
-// Two blocks of 256 threads with 128 registers each fill a multiprocessor.
+// Two blocks of 256 threads with 128 registers each fill a multiprocessor. Some GPUs have shared
+// memory for only one.
 inline constexpr int kBlocksPerMultiprocessor = 2;
 
 SAMEDRAW_DEVICE int entry_of_row(const StepJob& job, int row) {
@@ -25,33 +28,79 @@ SAMEDRAW_INLINE bool sums_raw_rows(const StepJob& job) {
   return job.table.ids != nullptr && job.mode != StepMode::edit;
 }
 
+// The later launches of a step read requests and logits before their own wait, so each launch must
+// pass on what it sees of earlier work, with a fence. One block's fence is enough. That is the work
+// of an extra block at the end of the grid's first row, so that no strip waits for it. Returns
+// false in the grid's last column.
+SAMEDRAW_DEVICE bool start_strips() {
+  if (blockIdx.x + 1 < gridDim.x) {
+    let_next_launch_start();
+    return true;
+  }
+  if (blockIdx.y > 0) return false;
+  release_to_next_launch();
+  // So that the next launch, in waiting for this one, waits for the summaries too.
+  wait_for_previous_launch();
+  return false;
+}
+
+// The bitmaps of a shard's edits can be read where they are only if it starts on one of their
+// words.
+SAMEDRAW_INLINE bool starts_on_word(int first_id) { return first_id % 32 == 0; }
+
+// What the summary of a shard holds.
+SAMEDRAW_INLINE Plan shard_summary_plan(const Plan& whole, const ShardPlan& shard, int first_id) {
+  return {.wide_draw = shard.method == ShardMethod::frontier,
+          .masked = whole.masked && starts_on_word(first_id),
+          .lowers_prompt = whole.lowers_prompt && starts_on_word(first_id)};
+}
+
+// Says that a job's rows are shards, unless `entries` is null.
+struct SummarizedShards {
+  const ShardEntry* entries = nullptr;
+  int first_id = 0;
+};
+
 // A warp for each strip of each row, so that even one row is spread over the GPU. A job with no
 // entries has only its logits and their vocabulary's size.
 template <DType kType, bool kRegular>
-static __global__ void __launch_bounds__(kSummaryThreads)
-    summary_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace) {
+static __global__ void __launch_bounds__(kSummaryThreads, kSummaryBlocksPerMultiprocessor)
+    summary_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace,
+                   SummarizedShards shards) {
   // The wait must come first. `entry_kernel` reads its requests before its own wait, so all earlier
   // work must have ended when it starts.
   wait_for_previous_launch();
-  let_next_launch_start();
+  if (!start_strips()) return;
   const int vocab_size = job.slots.vocab_size;
   const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
   if (index >= strips_for(vocab_size)) return;
-  const Slices<std::byte> summaries = workspace->summaries;  // in flight with the loads below
+  // This load is in flight with those below. The index is always 0: without it, ptxas would wait
+  // here to move the result to uniform registers.
+  const Slices<std::byte> summaries = workspace[threadIdx.y].summaries;
   const int row = first_row + static_cast<int>(blockIdx.y);
   Strip<kType, kRegular> strip(Logits{job.logits.data, kType, 0, job.logits.stride}.row(row),
                                vocab_size, index);
-  const Entry entry = job.entries != nullptr ? job.entries[entry_of_row(job, row)] : Entry{};
+  const int entry_index = job.entries != nullptr ? entry_of_row(job, row) : 0;
+  const Entry entry = job.entries != nullptr ? job.entries[entry_index] : Entry{};
+  Plan plan = entry.plan;
+  if (shards.entries != nullptr)
+    plan = shard_summary_plan(plan, shards.entries[entry_index].plan, shards.first_id);
   const RowSummary summary(summaries[blockIdx.y], vocab_size);
   const Slot* slot = job.slots.slots + greater(entry.slot, 0);
-  const std::uint32_t* allowed = entry.plan.masked ? slot->allowed : nullptr;
-  if (entry.plan.wide_draw) {
+  SummarizedEdits edits{};
+  if (job.grammar.data != nullptr || plan.masked || plan.lowers_prompt) [[unlikely]] {
+    const int word = shards.first_id / 32;
+    edits = {reinterpret_cast<const std::uint32_t*>(job.grammar.row(row)),
+             plan.masked ? slot->allowed + word : nullptr,
+             plan.lowers_prompt ? slot->penalties.prompt + word : nullptr,
+             plan.lowers_prompt ? slot->penalties.repetition : 1};
+  }
+  if (plan.wide_draw) {
     const auto drafts = static_cast<std::uint32_t>(row - entry.place.row);
     strip.write_noise(Noise(slot->seed, position_of(*slot, job.slots.states[entry.slot]) + drafts),
-                      summary);
+                      summary, shards.first_id);
   }
-  strip.write_maxima(reinterpret_cast<const std::uint32_t*>(job.grammar.row(row)), allowed,
-                     entry.plan, summary);
+  strip.write_maxima(edits, plan, summary);
   if (index == 0 && lane_index() < kSharedTotals) summary.partial_results().clear(lane_index());
 }
 
@@ -62,7 +111,7 @@ static __global__ void __launch_bounds__(kSummaryThreads)
 static __global__ void __launch_bounds__(kThreads)
     watermark_kernel(const __grid_constant__ StepJob job, int first_row,
                      const Workspace* workspace) {
-  let_next_launch_start();
+  if (!start_strips()) return;
   const int row = first_row + static_cast<int>(blockIdx.y);
   const int index = entry_of_row(job, row);
   if (const Entry& entry = job.entries[index]; entry.plan.wide_marked_draw) {
@@ -82,8 +131,6 @@ static __global__ void __launch_bounds__(kThreads)
       write(Noise(slot.seed, position_of(slot, state) + size_of(ahead)));
     }
   }
-  // So that the next launch, in waiting for this one, waits for the summaries too.
-  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_launch();
 }
 
 // Sums the mass of the rows that have `Plan::raw_total`, with a warp for each strip. It follows the
@@ -91,7 +138,7 @@ static __global__ void __launch_bounds__(kThreads)
 template <DType kType, bool kRegular>
 static __global__ void __launch_bounds__(kSummaryThreads)
     total_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace) {
-  let_next_launch_start();
+  if (!start_strips()) return;
   const int vocab_size = job.slots.vocab_size;
   const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
   const int row = first_row + static_cast<int>(blockIdx.y);
@@ -103,7 +150,6 @@ static __global__ void __launch_bounds__(kSummaryThreads)
     wait_for_previous_launch();
     strip.add_to_total(plan.entropy, summary);
   }
-  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_launch();  // as above
 }
 
 // Where a request's rows are independent, each is sampled by its own blocks, and the last row to be
@@ -112,20 +158,28 @@ SAMEDRAW_DEVICE bool has_parallel_rows(const Entry& entry) {
   return entry.num_drafts > 0 && entry.plan.independent_rows && entry.processed_row < 0;
 }
 
-// Samples the block's own row, unless the request has ended or an invalid draft comes before that
-// row.
+// False if the request has ended, or an invalid draft comes before the block's own row. Otherwise
+// this sets `ahead` to the drafts before that row.
+SAMEDRAW_DEVICE bool is_own_row_reached(const StepJob& job, IdSpan& ahead) {
+  const TeamMemory& memory = team_memory();
+  const int row = memory.assignment.row - static_cast<int>(memory.entry.place.row);
+  Block team;
+  if (!Request(team, memory.slot, memory.state).check_open()) return false;
+  if (row > 0) ahead = IdSpan(job.drafts_of(memory.assignment.entry), row);
+  SAMEDRAW_NO_UNROLL
+  for (const int id : ahead) {
+    if (id < 0 || id >= job.slots.vocab_size) return false;  // no token will match it
+  }
+  return true;
+}
+
 template <class Team>
 SAMEDRAW_DEVICE Choice choose_own_row(Team& team, const StepJob& job) {
   const TeamMemory& memory = team_memory();
   const Entry& entry = memory.entry;
-  const int row = memory.assignment.row - static_cast<int>(entry.place.row);
-  if (!Request(team, memory.slot, memory.state).check_open()) return {};
   IdSpan ahead;
-  if (row > 0) ahead = IdSpan(job.drafts_of(memory.assignment.entry), row);
-  SAMEDRAW_NO_UNROLL
-  for (const int id : ahead) {
-    if (id < 0 || id >= job.slots.vocab_size) return {};  // no token will match it
-  }
+  if (!is_own_row_reached(job, ahead)) return {};
+  const int row = size_of(ahead);
   if constexpr (Team::kGeneral) {
     return choose_token_outlined(team, job, entry, row, memory.slot, memory.state, ahead);
   } else {
@@ -147,10 +201,20 @@ struct FirstThread {
   }
 };
 
-// All that `EntryStep` comes to for the token of a `Plan::untracked` request with no drafts. One
+// Adds a token to the penalties' counts of the block's copy of its request.
+SAMEDRAW_OUTLINE inline void count_untracked(int token) {
+  TeamMemory& memory = team_memory();
+  Block team;
+  const int counted = count_token(team, memory.slot.history, memory.state.num_counted, token, 1);
+  if (thread_index() == 0) memory.state.num_counted = counted;
+}
+
+// Commits the token of a `Plan::untracked` request with no drafts, in place of `EntryStep`. One
 // thread does it with no barrier, from copies whose loads are in flight together.
 SAMEDRAW_DEVICE void commit_untracked(const StepJob& job, const Choice& choice) {
   const TeamMemory& memory = team_memory();
+  if (memory.slot.has(Stage::penalties)) count_untracked(choice.token);
+  if (thread_index() > 0) return;
   const Outcomes out = job.outcomes;
   const Slot slot = memory.slot;
   const int index = memory.assignment.entry;
@@ -163,22 +227,15 @@ SAMEDRAW_DEVICE void commit_untracked(const StepJob& job, const Choice& choice) 
   write_outcome(thread, out, index, 1, choice.num_nans, output_start, request.state(), committed);
 }
 
-// For the row that the block is assigned to. Returns false if the team gave up on it.
+// What follows the choice for the block's row, unless `commit_untracked` serves. Out of line, it
+// leaves room for the fast path in the code that a launch prefetches.
 template <class Team>
-SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
+SAMEDRAW_OUTLINE void verify_and_commit(Choice choice) {
   Team team;
   const TeamMemory& memory = team_memory();
+  const StepJob& job = memory.step_job;
   const Entry& entry = memory.entry;
-  if (Team::kGeneral && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return true;
-  Choice choice = choose_own_row(team, job);
-  choice.token = uniform_in_warp(choice.token);
-  const bool gave_up = Team::gave_up();
-  if (!Team::kGeneral && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
-    if (thread_index() == 0) commit_untracked(job, choice);
-    return true;
-  }
-  if (gave_up) return false;
-  if (!Team::join() || (has_parallel_rows(entry) && !hand_over(choice, entry))) return true;
+  if (!Team::join() || (has_parallel_rows(entry) && !hand_over(choice, entry))) return;
   EntryStep step(team, job, entry, memory.assignment.entry,
                  Request(team, memory.slot, memory.state));
   HandedOver handed_over;
@@ -192,6 +249,24 @@ SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
     step.verify(choice);
   }
   step.commit();
+}
+
+// For the row that the block is assigned to. Returns false if the team gave up on it.
+template <class Team>
+SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
+  Team team;
+  const TeamMemory& memory = team_memory();
+  const Entry& entry = memory.entry;
+  if (Team::kGeneral && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return true;
+  Choice choice = choose_own_row(team, job);
+  choice.token = uniform_in_warp(choice.token);
+  const bool gave_up = Team::gave_up();
+  if (!Team::kGeneral && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
+    commit_untracked(job, choice);
+    return true;
+  }
+  if (gave_up) return false;
+  verify_and_commit<Team>(choice);
   return true;
 }
 
@@ -241,15 +316,16 @@ SAMEDRAW_DEVICE void run_row(const StepJob& job, const Launch& launch, int row, 
       entry.processed_row < 0 && job.mode != StepMode::edit && job.trace == nullptr;
   const int parts = plan.edited_total && ordinary ? launch.parts : 1;
   const auto first_row = static_cast<int>(entry.place.row);
-  if (first_row < launch.rows.first || first_row >= launch.rows.first + launch.rows.owned) return;
+  if (!launch.rows.owns(first_row)) return;
   if (part >= parts || (row > first_row && !has_parallel_rows(entry))) return;
   const bool common = plan.common && ordinary && (entry.num_drafts == 0 || plan.independent_rows);
   BlockTeam::assign(job, *launch.workspace, job.entries + index,
                     {launch.vocab_size, launch.rows.first, row, index, part, parts,
                      plan.wide_draw || (kMarked && plan.wide_marked_draw),
-                     plan.masked || job.grammar.data != nullptr, plan.estimated_total,
-                     plan.raw_total && sums_raw_rows(job),
-                     plan.untracked && entry.num_drafts == 0 && job.mode == StepMode::commit});
+                     plan.masked || plan.lowers_prompt || job.grammar.data != nullptr,
+                     plan.estimated_total, plan.raw_total && sums_raw_rows(job),
+                     plan.untracked && entry.num_drafts == 0 && job.mode == StepMode::commit,
+                     plan.binned_total && ordinary});
   sample_fast_if<StepJob, kMarked>(common, launch.vocab_size);
 }
 

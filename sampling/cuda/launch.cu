@@ -21,9 +21,6 @@ cudaLaunchConfig_t configure(dim3 blocks, unsigned threads, std::size_t shared_b
   return config;
 }
 
-// With more, starting the blocks would cost more than they save.
-constexpr int kMostBlocksPerRow = 8;
-
 template <class... Params, class... Args>
 void launch_overlapping(void (*kernel)(Params...), cudaLaunchConfig_t config,
                         const KernelLimits& limits, const char* action, const Args&... args) {
@@ -35,9 +32,15 @@ void launch_overlapping(void (*kernel)(Params...), cudaLaunchConfig_t config,
   check(cudaLaunchKernelEx(&config, kernel, args...), action);
 }
 
+// A warp for each strip of each row, and the extra column of `start_strips`.
+dim3 strip_grid(int vocab_size, int warps_per_block, int rows) {
+  return {static_cast<unsigned>(divide_up(strips_for(vocab_size), warps_per_block) + 1),
+          static_cast<unsigned>(rows)};
+}
+
 // The kernels with a warp for each strip, for one kind of row.
 struct StripKernels {
-  void (*summary)(StepJob, int, const Workspace*);
+  void (*summary)(StepJob, int, const Workspace*, SummarizedShards);
   void (*total)(StepJob, int, const Workspace*);
 };
 
@@ -66,10 +69,31 @@ auto* entry_kernel_for(const StepJob& job) {
   return entry_kernel<StepJob>;
 }
 
+auto* shard_kernel_for(ShardPhase phase) {
+  if (phase == ShardPhase::summarize) return shard_kernel<ShardPhase::summarize>;
+  return phase == ShardPhase::sum ? shard_kernel<ShardPhase::sum>
+                                  : shard_kernel<ShardPhase::finish>;
+}
+
 auto* gradient_kernel_for(DType dtype) {
   if (dtype == DType::float32) return gradient_kernel<DType::float32>;
   return dtype == DType::float16 ? gradient_kernel<DType::float16>
                                  : gradient_kernel<DType::bfloat16>;
+}
+
+// Calls launch(rows) for each series of launches. One entry has at most `entry_rows` rows.
+template <class F>
+void for_each_series(std::int64_t num_rows, int entry_rows, F launch) {
+  const auto total = static_cast<int>(num_rows);
+  for (RowRange rows{}; rows.first < total; rows.first += rows.owned) {
+    rows.count = std::min(total - rows.first, kLaunchRows);
+    rows.owned = rows.first + rows.count == total ? rows.count : rows.count - entry_rows + 1;
+    launch(rows);
+  }
+}
+
+int blocks_per_row(const RowRange& rows, const KernelLimits& limits) {
+  return std::clamp(limits.blocks / rows.count, 1, kMostBlocksPerRow);
 }
 
 // `summarized` describes the rows of `job`, of which one entry has at most `entry_rows`.
@@ -77,18 +101,14 @@ template <class Job>
 void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
                  const Workspace* workspace, const KernelLimits& limits, cudaStream_t stream) {
   const int vocab_size = summarized.slots.vocab_size;
-  const auto strip_blocks =
-      static_cast<unsigned>((strips_for(vocab_size) + kSummaryWarps - 1) / kSummaryWarps);
   const StripKernels kernels = strip_kernels_for(job.logits, vocab_size);
-  const auto total = static_cast<int>(job.logits.rows);
-  for (RowRange rows{}; rows.first < total; rows.first += rows.owned) {
-    rows.count = std::min(total - rows.first, kLaunchRows);
-    rows.owned = rows.first + rows.count == total ? rows.count : rows.count - entry_rows + 1;
-    const auto strips = configure(dim3(strip_blocks, rows.count), kSummaryThreads, 0, stream);
+  for_each_series(job.logits.rows, entry_rows, [&](const RowRange& rows) {
+    const auto strips =
+        configure(strip_grid(vocab_size, kSummaryWarps, rows.count), kSummaryThreads, 0, stream);
     launch_overlapping(kernels.summary, strips, limits, "launch the summary kernel", summarized,
-                       rows.first, workspace);
+                       rows.first, workspace, SummarizedShards{});
     if (summarized.wide_marked && summarized.mode != StepMode::edit) {
-      const dim3 grid(divide_up(strips_for(vocab_size), kWarps), rows.count);
+      const dim3 grid = strip_grid(vocab_size, kWarps, rows.count);
       launch_overlapping(watermark_kernel, configure(grid, kThreads, sizeof(BlockMemory), stream),
                          limits, "launch the watermark kernel", summarized, rows.first, workspace);
     }
@@ -96,12 +116,12 @@ void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
       launch_overlapping(kernels.total, strips, limits, "launch the kernel that sums masses",
                          summarized, rows.first, workspace);
     }
-    const int parts = std::clamp(limits.blocks / rows.count, 1, kMostBlocksPerRow);
+    const int parts = blocks_per_row(rows, limits);
     const dim3 blocks(std::min(rows.count, limits.blocks), parts);
     launch_overlapping(
         entry_kernel_for(job), configure(blocks, kThreads, sizeof(TeamMemory), stream), limits,
         "launch the sampling kernel", job, Launch{rows, parts, vocab_size, workspace});
-  }
+  });
 }
 
 template <class Job>
@@ -139,15 +159,20 @@ KernelLimits load_kernels(int multiprocessors) {
   load(history_kernel<TruncateJob>);
   load(history_kernel<DraftJob>);
   load(watermark_kernel);
-  load(shard_kernel, sizeof(ShardMemory));
+  for (const ShardPhase phase : {ShardPhase::summarize, ShardPhase::sum, ShardPhase::finish})
+    load(shard_kernel_for(phase), sizeof(ShardMemory));
   load(copy_kernel);
   load(fill_kernel);
   load(entry_kernel<ScoreJob>, sizeof(TeamMemory));
   load(entry_kernel<StepJob, true>, sizeof(TeamMemory));
   const cudaFuncAttributes step = load(entry_kernel<StepJob>, sizeof(TeamMemory));
+  int resident = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+            &resident, entry_kernel<StepJob>, kThreads, sizeof(TeamMemory), cudaOccupancyDefault),
+        "find how many blocks run at once");
   // Code for an older architecture has no wait in it, whatever device it runs on. Graphs can hold
   // overlapping launches since CUDA 12.3.
-  return {kBlocksPerMultiprocessor * multiprocessors,
+  return {std::clamp(resident, 1, kBlocksPerMultiprocessor) * multiprocessors,
           step.ptxVersion >= 90 && CUDART_VERSION >= 12030};
 }
 
@@ -162,6 +187,7 @@ std::size_t lay_out(const ScratchNeeds& needs, const KernelLimits& limits, std::
   const std::int64_t rows = std::min<std::int64_t>(needs.rows, kLaunchRows);
   const std::int64_t blocks = std::min<std::int64_t>(rows * kMostBlocksPerRow, limits.blocks);
   place(workspace.summaries, RowSummary::bytes(needs.vocab_size), rows);
+  place(workspace.mass_bins, kMassBins, blocks);
   place_scratch(needs, tiles_for(needs.vocab_size), workspace,
                 [&](auto& slices, std::size_t count) { place(slices, count, blocks); });
   return block.bytes();
@@ -182,9 +208,29 @@ void launch(const ScoreJob& job, const Workspace* workspace, const KernelLimits&
 
 void launch(const ShardJob& job, const Workspace* workspace, const KernelLimits& limits,
             cudaStream_t stream) {
-  const dim3 blocks(std::min(job.step.num_entries, limits.blocks));
-  const cudaLaunchConfig_t config = configure(blocks, kThreads, sizeof(ShardMemory), stream);
-  check(cudaLaunchKernelEx(&config, shard_kernel, job, workspace), "launch the shard kernel");
+  const int first_id = job.first_id(job.rank);
+  StepJob summarized = job.step;
+  summarized.slots.vocab_size = job.width();
+  IntMatrix& grammar = summarized.grammar;
+  grammar.data =
+      grammar.data != nullptr && starts_on_word(first_id) ? grammar.data + first_id / 32 : nullptr;
+  const bool reads = job.phase == ShardPhase::summarize && job.width() > 0;
+  for_each_series(job.step.logits.rows, job.step.outcomes.max_tokens, [&](const RowRange& rows) {
+    if (reads) {
+      const dim3 strips = strip_grid(job.width(), kSummaryWarps, rows.count);
+      launch_overlapping(strip_kernels_for(job.step.logits, job.width()).summary,
+                         configure(strips, kSummaryThreads, 0, stream), limits,
+                         "launch the summary kernel", summarized, rows.first, workspace,
+                         SummarizedShards{job.entries, first_id});
+    }
+    const int parts = job.phase == ShardPhase::sum ? blocks_per_row(rows, limits) : 1;
+    const dim3 blocks(std::min(rows.count, limits.blocks), parts);
+    // Only the summary kernel has the fence that an early start needs.
+    launch_overlapping(shard_kernel_for(job.phase),
+                       configure(blocks, kThreads, sizeof(ShardMemory), stream),
+                       {limits.blocks, limits.overlap && reads}, "launch the shard kernel", job,
+                       Launch{rows, parts, job.width(), workspace});
+  });
 }
 
 void launch(const GradientJob& job, cudaStream_t stream) {

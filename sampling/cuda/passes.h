@@ -8,15 +8,13 @@ namespace samedraw::cuda {
 
 SAMEDRAW_DEVICE TileRange all_tiles(const Row& row) { return {0, row.tiles()}; }
 
-// Calls action(index) for each set bit.
-template <class F>
-SAMEDRAW_DEVICE void for_each_bit(std::uint32_t bits, F action) {
-  SAMEDRAW_NO_UNROLL
-  for (; bits != 0; bits &= bits - 1) action(__ffs(static_cast<int>(bits)) - 1);
-}
-
-SAMEDRAW_OUTLINE inline void refresh_tiles(Row row, const std::uint32_t* stale, float* tile_max) {
-  scan_tiles(
+template <Rows kRows>
+SAMEDRAW_OUTLINE void refresh_tiles(Row row, const std::uint32_t* stale, float* tile_max) {
+  if (kRows != Rows::kAny) {
+    assume_shared(stale);
+    assume_shared(tile_max);
+  }
+  scan_tiles<kRows>(
       row, all_tiles(row), [&](int tile) { return stale[tile] != 0; },
       [&](const Segment& x, int id) {
         const float highest = tile_maximum(x, id < row.size ? kWholeSegment : 0);
@@ -66,7 +64,12 @@ SAMEDRAW_DEVICE void add_terms(const BandSegment& segment, const Term& term, Sum
 template <class Term>
 SAMEDRAW_OUTLINE Sums<Term> sum_band(Row row, TileRange range, Band band, Term term) {
   Sums<Term> sums{};
-  scan_band(row, range, band, [&](const BandSegment& segment) { add_terms(segment, term, sums); });
+  const auto add = [&](const BandSegment& segment) { add_terms(segment, term, sums); };
+  if constexpr (std::is_same_v<Term, MassTerm>) {
+    scan_wide_band(row, range, band, add);
+  } else {
+    scan_band(row, range, band, add);
+  }
   return reduce<Add>(sums);
 }
 
@@ -101,7 +104,7 @@ SAMEDRAW_OUTLINE Sums<Term> sum_unedited_outlined(Row row, TileRange range, Term
 // Sums a `MassTerm` or `DepthTerm` over the tokens of any row from `term.scale.floor` up.
 template <class Term>
 SAMEDRAW_DEVICE Sums<Term> sum_from_floor(const Row& row, TileRange range, const Term& term) {
-  if (row.allowed != nullptr || row.touched != nullptr || !is_regular(row.data, row.size))
+  if (row.is_edited() || !is_regular(row.data, row.size))
     return sum_band(row, range, Band::everything().at_least(term.scale.floor), term);
   if (row.dtype == DType::bfloat16) return sum_unedited<DType::bfloat16>(row, range, term);
   return row.dtype == DType::float32 ? sum_unedited_outlined<DType::float32>(row, range, term)
@@ -119,11 +122,16 @@ SAMEDRAW_OUTLINE inline Sums<DepthTerm> depths_in(const Row& row, TileRange rang
   return sum_from_floor(row, range, DepthTerm{scale});
 }
 
-SAMEDRAW_OUTLINE inline std::uint32_t count_band(Row row, Band band) {
+// Also sets the tokens' bits in a cleared `bitmap`, unless that is null.
+SAMEDRAW_OUTLINE inline std::uint32_t count_band(Row row, Band band, std::uint32_t* bitmap) {
+  using SegmentBits [[gnu::may_alias]] = std::uint16_t;
   std::uint32_t count = 0;
-  scan_band(row, all_tiles(row), band, [&](const BandSegment& segment) {
-    SAMEDRAW_UNROLL
-    for (int i = 0; i < kSegment; ++i) count += segment.inside(i) ? 1 : 0;
+  scan_wide_band(row, all_tiles(row), band, [&](const BandSegment& segment) {
+    const std::uint32_t members = segment.members();
+    count += __popc(members);
+    if (bitmap != nullptr && members != 0)
+      reinterpret_cast<SegmentBits*>(bitmap)[segment.id / kSegment] =
+          static_cast<std::uint16_t>(members);
   });
   return reduce<Add>(count);
 }
@@ -156,8 +164,9 @@ SAMEDRAW_OUTLINE inline int collect_band(Row row, Band band, Key* keys, int room
   std::uint32_t& found = team_memory().num_found;
   __syncthreads();
   if (thread_index() == 0) found = 0;
-  scan_band(row, all_tiles(row), band,
-            [&](const BandSegment& segment) { append(segment, segment.members(), keys, room); });
+  scan_wide_band(row, all_tiles(row), band, [&](const BandSegment& segment) {
+    append(segment, segment.members(), keys, room);
+  });
   __syncthreads();
   return static_cast<int>(found);
 }
@@ -184,22 +193,23 @@ SAMEDRAW_DEVICE std::uint32_t contenders(const BandSegment& segment, std::uint32
 
 // Gumbel-max by branch and bound. A tile's maximum and its largest noise bound its best score. The
 // first round reads the tiles whose bound is near the highest, and usually finds a score that rules
-// out the rest. Otherwise a second round follows. round(goal, best) must return the larger of
-// `best` and every score that reaches `goal`.
+// out the rest. Otherwise further rounds lower the goal. round(goal, best) must return the larger
+// of `best` and every score that reaches `goal`.
 template <class N, class Round>
 SAMEDRAW_DEVICE Key draw_in_rounds(const Row& row, const DrawWith<N>& draw, const float* tile_noise,
                                    Key best, Round round) {
-  // A tile's highest logit seldom has its lowest hash, so a bound can be ln(128) too high.
-  constexpr float kFirstRoundMargin = 6;
+  // A tile's highest logit seldom has its lowest hash, so a bound can be ln(128) too high. At a
+  // high temperature the logits matter less, and that margin would open a quarter of the tiles.
+  const float margin = draw.scale.temperature > 2 ? 3.5F : 6;
   float goal = value_of(best);
   if (tile_noise != nullptr) {
     const float bound = Block::highest_of(row.tiles(), [&, tile_max = row.tile_max](int tile) {
       return draw.most_score(tile_max[tile], tile_noise[tile]);
     });
-    goal = fmaxf(goal, bound - kFirstRoundMargin);
+    goal = fmaxf(goal, bound - margin);
   }
   SAMEDRAW_NO_UNROLL
-  for (;; goal = value_of(best)) {
+  for (;; goal = fmaxf(value_of(best), goal - margin)) {
     best = round(goal, best);
     if (value_of(best) >= goal) return best;
   }

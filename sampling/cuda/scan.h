@@ -3,7 +3,7 @@
 #pragma once
 
 #include "samedraw/limits.h"
-#include "sampling/cuda/segment.h"
+#include "sampling/cuda/repetition.h"
 #include "sampling/cuda/team_memory.h"
 
 namespace samedraw::cuda {
@@ -22,6 +22,10 @@ enum class Rows {
   kShared,   // its arrays by tile are in shared memory
   kRegular,  // that, and `is_regular`
 };
+
+SAMEDRAW_DEVICE bool is_short_and_regular(const Row& row) {
+  return fits_shared(row.size) && is_regular(row.data, row.size);
+}
 
 // Lists the tiles of a range, of at most kSharedTiles, that are `wanted`. Starts with a barrier.
 template <class Wanted>
@@ -55,9 +59,7 @@ template <bool kRegular>
 class PendingSegment {
  public:
   SAMEDRAW_DEVICE explicit PendingSegment(const Row& row)
-      : row_(row),
-        reader_(row.data, row.dtype, row.size),
-        edited_(row.allowed != nullptr || row.touched != nullptr) {}
+      : row_(row), reader_(row.data, row.dtype, row.size), edited_(row.is_edited()) {}
 
   // `id` may be past the row's end.
   SAMEDRAW_DEVICE void start(int id) {
@@ -66,6 +68,7 @@ class PendingSegment {
     if (!edited_ || id >= row_.size) return;
     if (row_.allowed != nullptr) allowed_ = row_.allowed[id >> 5];
     if (row_.touched != nullptr) touched_ = row_.touched[id >> 5];
+    if (row_.repeated != nullptr) repeated_ = row_.repeated[id >> 5];
   }
 
   [[nodiscard]] SAMEDRAW_DEVICE int id() const { return id_; }
@@ -75,6 +78,8 @@ class PendingSegment {
     reader_.align(id_, fetched_);
     Segment x = reader_.decode(fetched_);
     if (!edited_ || id_ >= row_.size) return x;
+    if (const std::uint32_t repeated = segment_bits(repeated_, id_); repeated != 0)
+      penalise_segment(x, repeated, row_.repetition);
     if (const std::uint32_t changed = segment_bits(touched_, id_); changed != 0) {
       const float* edited = row_.edited + id_;
       SAMEDRAW_UNROLL
@@ -97,6 +102,7 @@ class PendingSegment {
   Fetched fetched_{};
   std::uint32_t allowed_ = ~0U;
   std::uint32_t touched_ = 0;
+  std::uint32_t repeated_ = 0;
 };
 
 // Calls visit(segment, first id) for the `wanted` tiles, with all lanes of a warp together. A lane
@@ -159,7 +165,7 @@ struct BandSegment {
 
 // Calls visit(BandSegment), with whole warps in step, wherever the band may have tokens of at least
 // least(tile). Starts with a barrier.
-template <class Least, class Visit>
+template <Rows kRows = Rows::kAny, class Least, class Visit>
 SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band, Least least,
                                Visit visit) {
   // Ids matter only to ties with the band's ends. Nearly everywhere, one comparison of floats
@@ -167,20 +173,26 @@ SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band
   const float lo = value_of(band.lo);
   const float above_lo = from_ordinal(ordinal(lo) + 1);
   const float hi = value_of(band.hi);
+  const float above_hi = from_ordinal(ordinal(hi) + 1);
   const auto lo_id = static_cast<std::uint32_t>(id_of(band.lo));
   const auto hi_id = static_cast<std::uint32_t>(id_of(band.hi));
   const auto wanted = [&](int tile) { return row.tile_max[tile] >= fmaxf(lo, least(tile)); };
-  scan_tiles(row, range, wanted, [&](Segment& x, int id) {
+  scan_tiles<kRows>(row, range, wanted, [&](Segment& x, int id) {
     const auto first = static_cast<std::uint32_t>(id);
     // `above_lo` is NaN too if the band's low end is +inf.
     const BandSegment segment = BandSegment::of(
         row, x, id, [&](int tile) { return greater(first <= lo_id ? lo : above_lo, least(tile)); });
-    if (segment.tile_max > hi || (segment.tile_max == hi && first < hi_id) ||
-        first == lo_id / kSegment * kSegment) {
+    if (segment.tile_max > hi || (segment.tile_max == hi && first < hi_id)) {
+      const float ceiling = first + kSegment <= hi_id ? hi : above_hi;
+      SAMEDRAW_UNROLL
+      for (float& value : x) value = value >= ceiling ? -kInfinity : value;
+    }
+    // The segments in which ties fall on both sides of an end.
+    if (lo_id - first < kSegment - 1 || hi_id - first - 1 < kSegment - 1) {
       SAMEDRAW_UNROLL
       for (int i = 0; i < kSegment; ++i) {
-        const bool above = first + i < hi_id ? x[i] >= hi : x[i] > hi;
-        if (above || (x[i] == lo && first + i > lo_id)) x[i] = -kInfinity;
+        if ((x[i] == hi && first + i < hi_id) || (x[i] == lo && first + i > lo_id))
+          x[i] = -kInfinity;
       }
     }
     visit(segment);
@@ -197,9 +209,17 @@ SAMEDRAW_DEVICE void scan_from(Row row, TileRange range, Least least, Visit visi
       [&](const Segment& x, int id) { visit(BandSegment::of(row, x, id, least)); });
 }
 
-template <class Visit>
+template <Rows kRows = Rows::kAny, class Visit>
 SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band, Visit visit) {
-  scan_band(row, range, band, [](int /*tile*/) { return -kInfinity; }, visit);
+  scan_band<kRows>(row, range, band, [](int /*tile*/) { return -kInfinity; }, visit);
+}
+
+// For the scans that often open most tiles, which are worth a second copy of their code.
+template <class Visit>
+SAMEDRAW_DEVICE void scan_wide_band(const Row& row, TileRange range, const Band& band,
+                                    Visit visit) {
+  is_short_and_regular(row) ? scan_band<Rows::kRegular>(row, range, band, visit)
+                            : scan_band(row, range, band, visit);
 }
 
 }  // namespace samedraw::cuda

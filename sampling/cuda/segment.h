@@ -57,7 +57,9 @@ class SegmentReader {
         skew_(kRegular ? 0 : static_cast<int>(reinterpret_cast<std::uintptr_t>(data) % 16)) {}
 
   // Starts to read from token `id`, a multiple of 16. Past its end, a regular row repeats its last
-  // segment, which takes fewer instructions than to skip the loads.
+  // segment, which takes fewer instructions than to skip the loads. ptxas may delay a read-only
+  // load until its first use, so `kPinned` makes ordinary ones, which it keeps before a barrier.
+  template <bool kPinned = false>
   SAMEDRAW_DEVICE void fetch(int id, Fetched& words) const {
     if (!kRegular && !is_interior(id)) return;
     const auto first = static_cast<unsigned>(kRegular ? lesser(id, size_ - kSegment) : id);
@@ -67,7 +69,7 @@ class SegmentReader {
     SAMEDRAW_UNROLL
     for (int i = 0; i < (kRegular ? 4 : 5); ++i) {
       if (i >= count) continue;
-      const uint4 vector = __ldg(vectors + i);
+      const uint4 vector = kPinned ? vectors[i] : __ldg(vectors + i);
       words[4 * i] = vector.x;
       words[4 * i + 1] = vector.y;
       words[4 * i + 2] = vector.z;
@@ -136,6 +138,13 @@ SAMEDRAW_DEVICE std::uint32_t segment_bits(std::uint32_t word, int id) {
   return word >> (id & kSegment) & kWholeSegment;
 }
 
+// Calls action(index) for each set bit.
+template <class F>
+SAMEDRAW_DEVICE void for_each_bit(std::uint32_t bits, F action) {
+  SAMEDRAW_NO_UNROLL
+  for (; bits != 0; bits &= bits - 1) action(__ffs(static_cast<int>(bits)) - 1);
+}
+
 // x[index], by selection: a variable index would move the segment out of registers.
 template <std::size_t N>
 SAMEDRAW_DEVICE float pick(const std::array<float, N>& x, int index) {
@@ -162,14 +171,31 @@ SAMEDRAW_DEVICE T across_tile(T value, F combine) {
   return value;
 }
 
-// The largest clean value in a tile, among the tokens that have their bit in `counted`.
-SAMEDRAW_DEVICE float tile_maximum(const Segment& x, std::uint32_t counted) {
+// The same for four values at once, in four shuffles. Lane n gets the result for values[n % 4].
+template <class T, class F>
+SAMEDRAW_DEVICE T across_tiles(const std::array<T, 4>& values, F combine) {
+  const auto halve = [&](T even, T odd, int flip) {
+    const bool is_odd = (lane_index() & flip) != 0;
+    return combine(is_odd ? odd : even, __shfl_xor_sync(kAllLanes, is_odd ? even : odd, flip));
+  };
+  const T low = halve(values[0], values[1], 1);
+  const T value = halve(low, halve(values[2], values[3], 1), 2);
+  return combine(value, __shfl_xor_sync(kAllLanes, value, 4));
+}
+
+// The largest value but NaN, among the tokens that have their bit in `counted`.
+SAMEDRAW_DEVICE float segment_maximum(const Segment& x, std::uint32_t counted) {
   float highest = -kInfinity;
   SAMEDRAW_UNROLL
   for (int i = 0; i < kSegment; ++i) {
     if ((counted >> i & 1) != 0) highest = raised_to(highest, x[i]);
   }
-  return clean(across_tile(highest, [](float a, float b) { return fmaxf(a, b); }));
+  return highest;
+}
+
+SAMEDRAW_DEVICE float tile_maximum(const Segment& x, std::uint32_t counted) {
+  return clean(
+      across_tile(segment_maximum(x, counted), [](float a, float b) { return fmaxf(a, b); }));
 }
 
 }  // namespace samedraw::cuda

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "sampling/cuda/bounds.h"
+#include "sampling/cuda/mass_bins.h"
 
 namespace samedraw::cuda {
 
@@ -76,17 +77,68 @@ SAMEDRAW_DEVICE const SharedTotal* find_total(const Row& row, const Scale& scale
   return nullptr;
 }
 
+// The bins of the edited row, under `Assignment::bins_total`.
+SAMEDRAW_DEVICE MassBins bins_of_row() {
+  const TeamMemory& memory = team_memory();
+  const Row& row = memory.work.edited;
+  const SlotState& state = memory.work.state;
+  const Filters& filters = filters_at(memory.slot, state);
+  return {Scale::of(top_of(row.tile_max, row.tiles()), memory.entry.plan.edited_temperature),
+          decayed_top_p({filters.value(Stage::top_p), filters, memory.slot, state}), row.size};
+}
+
+// Fills the histogram of a block's range of tiles, and returns their mass. With the row to itself
+// the block brackets the cut at once. Otherwise it leaves that to `bracket_shared_cut`.
+SAMEDRAW_OUTLINE inline Mass bin_masses(TileRange range, Scale scale) {
+  TeamMemory& memory = team_memory();
+  const MassBins bins = bins_of_row();
+  if (!bins.usable()) {
+    Block::once([&] { memory.assignment.bins_total = false; });
+    return mass_in(memory.work.edited, range, scale);
+  }
+  const Mass mass = bins.fill(memory.work.edited, range);
+  if (memory.assignment.parts == 1) {
+    bins.bracket_cut(mass, [](int bin) { return MassBins::own()[bin]; });
+  } else {
+    Block::for_each(kMassBins, [to = memory.workspace.mass_bins[block_index()]](int bin) {
+      to[bin] = MassBins::own()[bin];
+    });
+  }
+  return mass;
+}
+
+// In the last of a row's `parts` blocks to arrive.
+SAMEDRAW_OUTLINE inline void bracket_shared_cut(int parts) {
+  const TeamMemory& memory = team_memory();
+  const Row& row = memory.work.edited;
+  const MassBins bins = bins_of_row();
+  const SharedTotal* total = find_total(row, bins.scale());
+  if (total == nullptr) return;
+  bins.bracket_cut(total->sums[0], [&, all = memory.workspace.mass_bins](int bin) {
+    Mass mass = 0;
+    SAMEDRAW_UNROLL
+    for (int part = 0; part < kMostBlocksPerRow; ++part)
+      mass += part < parts ? all[part * gridDim.x + blockIdx.x][bin] : 0;
+    return mass;
+  });
+}
+
 SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entropy) {
   assume_shared(&row);
   TeamMemory& memory = team_memory();
   const Scale scale = Scale::of(top_of(row.tile_max, row.tiles()), temperature);
-  if (!has_total(scale.top) || find_total(row, scale) != nullptr) return;
   const Assignment& own = memory.assignment;
+  const bool known = find_total(row, scale) != nullptr;
+  const bool binned = own.bins_total && memory.bracket.band.empty();
+  if (!has_total(scale.top) || (known && !binned)) return;
   const int each = (row.tiles() + own.parts - 1) / own.parts;
   const TileRange range{lesser(own.part * each, row.tiles()),
                         lesser((own.part + 1) * each, row.tiles())};
+  entropy = entropy && !binned;
   const Sums<DepthTerm> sums =
-      entropy ? depths_in(row, range, scale) : Sums<DepthTerm>{mass_in(row, range, scale), 0};
+      entropy ? depths_in(row, range, scale)
+              : Sums<DepthTerm>{binned ? bin_masses(range, scale) : mass_in(row, range, scale), 0};
+  if (known) return;
   Block::once([&] {
     const int index = memory.num_totals++;
     SAMEDRAW_CHECK(index < kSharedTotals, "a row shares a raw and an edited total at most");
@@ -100,8 +152,9 @@ SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entr
 
 SAMEDRAW_HOT_OUTLINE void join_rest() {
   TeamMemory& memory = team_memory();
+  const int parts = memory.assignment.parts;
   PartialResults& partial_results = summary_of(memory.assignment.row).partial_results();
-  const bool last = is_last_to_arrive(partial_results.blocks_done, memory.assignment.parts);
+  const bool last = is_last_to_arrive(partial_results.blocks_done, parts);
   Block::once([&] {
     memory.assignment.part = 0;
     memory.assignment.parts = last ? 1 : 0;
@@ -109,13 +162,19 @@ SAMEDRAW_HOT_OUTLINE void join_rest() {
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSharedTotals; ++i) memory.totals[i].sums = partial_results.totals[i];
   });
+  // A block that has no row, or an empty one, joins with no total.
+  if (last && memory.assignment.bins_total && memory.summarized_row >= 0 && memory.num_totals > 0)
+    bracket_shared_cut(parts);
 }
 
 // The Team's calls of these names: see sampling/row/team.h.
 class SharedRow {
  public:
   SAMEDRAW_DEVICE static void share_total(const Row& row, float temperature, bool entropy) {
-    if (team_memory().assignment.parts > 1) own_total(row, temperature, entropy);
+    const Assignment& own = team_memory().assignment;
+    // If the fast path gave up, its bracket stands, and there may be no room for another total.
+    const bool bins = own.bins_total && !team_memory().gave_up;
+    if (own.parts > 1 || bins) own_total(row, temperature, entropy);
   }
 
   SAMEDRAW_DEVICE static bool join() {
@@ -129,6 +188,11 @@ class SharedRow {
     const TeamMemory& memory = team_memory();
     if (!memory.assignment.has_estimate) return {};
     return estimated_total(row, summary_of(memory.summarized_row).strip_masses(), scale);
+  }
+
+  SAMEDRAW_DEVICE static const CutBracket* bracket_of_top_p() {
+    const CutBracket& bracket = team_memory().bracket;
+    return bracket.band.empty() ? nullptr : &bracket;
   }
 
  protected:

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sampling/cuda/passes.h"
+#include "sampling/cuda/sort.h"
 #include "sampling/row/distribution.h"
 
 namespace samedraw::cuda {
@@ -51,9 +52,14 @@ SAMEDRAW_DEVICE float reached_by_tiles(const Row& row, float top, int count) {
   const DistanceBins distances(top);
   const std::uint32_t own = distances.count([&, tile_max = row.tile_max](auto add) {
     assume_shared(tile_max);
-    Block::share_reads(
-        row.tiles(), [=](int tile) { return tile_max[tile]; },
-        [&](int /*tile*/, float x) { add(x); });
+    const auto read = [=](int tile) { return tile_max[tile]; };
+    if (count > kThreads / 4)
+      return Block::share_reads(row.tiles(), read, [&](int /*tile*/, float x) { add(x); });
+    // Few of so few tiles fall to the same thread, so it is enough that each counts its highest.
+    float highest = -kInfinity;
+    Block::share_reads(row.tiles(), read,
+                       [&](int /*tile*/, float x) { highest = fmaxf(highest, x); });
+    add(highest);
   });
   const bool short_of_count = prefix_sum(own).before + own < static_cast<std::uint32_t>(count);
   __syncthreads();
@@ -86,8 +92,8 @@ SAMEDRAW_OUTLINE inline void list_irregular_tokens(const Row& row, float lowest,
   list_tokens_of<Rows::kShared>(row, lowest, room, draw, goal);
 }
 
-SAMEDRAW_HOT_OUTLINE void list_tokens(const Row& row, float lowest, int room, Draw draw,
-                                      float goal) {
+SAMEDRAW_HOT_OUTLINE void list_tokens_in(const Row& row, float lowest, int room, Draw draw,
+                                         float goal) {
   assume_shared(&row);
   return is_regular(row.data, row.size)
              ? list_tokens_of<Rows::kRegular>(row, lowest, room, draw, goal)
@@ -96,8 +102,8 @@ SAMEDRAW_HOT_OUTLINE void list_tokens(const Row& row, float lowest, int room, Dr
 
 // For a watermark's noise. This and the next are kept out of the code that a launch prefetches.
 template <class N>
-SAMEDRAW_OUTLINE void list_tokens(const Row& row, float lowest, int room, DrawWith<N> draw,
-                                  float goal) {
+SAMEDRAW_OUTLINE void list_tokens_in(const Row& row, float lowest, int room, DrawWith<N> draw,
+                                     float goal) {
   assume_shared(&row);
   return is_regular(row.data, row.size)
              ? list_tokens_of<Rows::kRegular>(row, lowest, room, draw, goal)
@@ -135,19 +141,17 @@ SAMEDRAW_HOT_OUTLINE void sort_listed(float top, int size, int wanted) {
     const Bin& bin = memory.bins[distances.bin(value_of(key))];
     std::uint32_t rank = bin.low;
     if (rank >= static_cast<std::uint32_t>(wanted)) return;
-    SAMEDRAW_NO_UNROLL
-    for (std::uint32_t other = rank, end = bin.high; other < end; ++other)
-      rank += memory.spare[other] > key ? 1 : 0;
+    rank += count_where(static_cast<int>(rank), static_cast<int>(bin.high),
+                        [&](int other) { return memory.spare[other] > key; });
     memory.list[rank] = key;
   });
   __syncthreads();
 }
 
-// How many of `size` sorted keys it takes to hold `share` of the most that the total may be, or 0
-// if all of them do not. Keys below `lowest` weigh nothing, and a total of 0 stands for that of the
-// keys. If the total is not exact, this also sets `TeamMemory::sure_keys`.
+// How many of `size` sorted keys it takes to hold `share` of `total`, which all of them do. Keys
+// below `lowest` weigh nothing, and a total of 0 stands for that of the keys.
 SAMEDRAW_DEVICE int count_to_mass(const Scale& scale, int size, Key lowest, double share,
-                                  MassBounds total) {
+                                  Mass total) {
   const auto& list = team_memory().list;
   const int each = (size + kThreads - 1) / kThreads;
   const int begin = lesser(thread_index() * each, size);
@@ -161,20 +165,12 @@ SAMEDRAW_DEVICE int count_to_mass(const Scale& scale, int size, Key lowest, doub
     running[i] = own;
   }
   const PrefixSum<Mass> masses = prefix_sum(own);
-  const auto count_to = [&](Mass need) {
-    std::uint32_t short_of_need = 0;
-    SAMEDRAW_NO_UNROLL
-    for (int i = begin; i < end; ++i) short_of_need += masses.before + running[i] < need ? 1 : 0;
-    __syncthreads();
-    return 1 + static_cast<int>(reduce<Add>(short_of_need));
-  };
-  const Mass need = mass_for(share, total.most != 0 ? total.most : masses.total);
-  if (masses.total < need) return 0;
-  if (!total.exact()) {
-    const int sure = count_to(mass_for(share, total.least));
-    if (thread_index() == 0) team_memory().sure_keys = sure;
-  }
-  return count_to(need);
+  const Mass need = mass_for(share, total != 0 ? total : masses.total);
+  std::uint32_t short_of_need = 0;
+  SAMEDRAW_NO_UNROLL
+  for (int i = begin; i < end; ++i) short_of_need += masses.before + running[i] < need ? 1 : 0;
+  __syncthreads();
+  return 1 + static_cast<int>(reduce<Add>(short_of_need));
 }
 
 }  // namespace samedraw::cuda

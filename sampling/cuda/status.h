@@ -16,22 +16,51 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-// Makes a device the current one for a scope.
+// Makes a device the current one for a scope. It puts back the thread's context and not its device:
+// a thread that has never used CUDA has no context, and selecting device 0 would open one there.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "find the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "select the device");
+  explicit DeviceScope(int device) {
+    int current = -1;
+    if (driver().get_context(&previous_) == 0 && previous_ != nullptr)
+      check(cudaGetDevice(&current), "find the current device");
+    switched_ = current != device;
+    if (switched_) check(cudaSetDevice(device), "select the device");
   }
   ~DeviceScope() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (switched_) driver().set_context(previous_);
   }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  // cuCtxGetCurrent and cuCtxSetCurrent, which the runtime does not wrap. They return 0 on success.
+  struct Driver {
+    int (*get_context)(void** context);
+    int (*set_context)(void* context);
+  };
+
+  template <class Function>
+  static Function from_driver(const char* name) {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+          "reach the driver");
+#else
+    check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "reach the driver");
+#endif
+    if (function == nullptr) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
+    return reinterpret_cast<Function>(function);
+  }
+
+  static const Driver& driver() {
+    static const Driver calls{from_driver<decltype(Driver::get_context)>("cuCtxGetCurrent"),
+                              from_driver<decltype(Driver::set_context)>("cuCtxSetCurrent")};
+    return calls;
+  }
+
+  void* previous_ = nullptr;
+  bool switched_ = false;
 };
 
 // While any stream is being captured, CUDA by default lets no thread allocate or wait, even for

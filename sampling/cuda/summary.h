@@ -18,13 +18,13 @@ class StripTokens {
   // Writes each tile's largest Gumbel noise. That needs no logits, so it can run while their loads
   // are in flight.
   template <bool kComplement>
-  SAMEDRAW_DEVICE void write_noise(const MurmurNoise<kComplement>& noise,
-                                   const RowSummary& summary) const {
+  SAMEDRAW_DEVICE void write_noise(const MurmurNoise<kComplement>& noise, const RowSummary& summary,
+                                   int first_id = 0) const {
     const std::uint32_t lowest = lowest_in_tile([&](int first) {
       std::uint32_t own = ~0U;
       SAMEDRAW_UNROLL
       for (int j = 0; j < kSegment; ++j)
-        own = lesser(own, noise.unfinished_hash(Noise::premixed_id(first + j)));
+        own = lesser(own, noise.unfinished_hash(Noise::premixed_id(first_id + first + j)));
       return own;
     });
     write(summary.tile_noise(), Draw::most_noise(Noise::least_finish(lowest)));
@@ -63,17 +63,21 @@ class StripTokens {
   // For the tile that this lane writes, the lowest of of_segment(first id) over its segments.
   template <class F>
   [[nodiscard]] SAMEDRAW_DEVICE std::uint32_t lowest_in_tile(F of_segment) const {
-    std::uint32_t own = 0;
+    std::array<std::uint32_t, kSegments> own{};
     SAMEDRAW_NO_UNROLL
-    for (int i = 0; i < kSegments; ++i) {
-      const std::uint32_t lowest = across_tile(
-          of_segment(id(i)), [](std::uint32_t a, std::uint32_t b) { return lesser(a, b); });
-      if (i == own_segment()) own = lowest;
-    }
-    return own;
+    for (int i = 0; i < kSegments; ++i) own = {own[1], own[2], own[3], of_segment(id(i))};
+    return across_tiles(own, [](std::uint32_t a, std::uint32_t b) { return lesser(a, b); });
   }
 
   int index_;
+};
+
+// The edits that the first read finds a second set of maxima under. Any bitmap may be null.
+struct SummarizedEdits {
+  const std::uint32_t* grammar;
+  const std::uint32_t* allowed;
+  const std::uint32_t* repeated;
+  float repetition;
 };
 
 // One warp's part of the read. The constructor starts the loads. See `SegmentReader` for
@@ -86,20 +90,23 @@ class Strip : public StripTokens {
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) {
       if (!kRegular) fetched_[i].fill(minus_infinities(kType));
-      reader_.fetch(id(i), fetched_[i]);
+      reader_.template fetch<true>(id(i), fetched_[i]);
     }
+    __syncwarp();
   }
 
-  // Either bitmap may be null.
-  SAMEDRAW_DEVICE void write_maxima(const std::uint32_t* grammar, const std::uint32_t* allowed,
-                                    const Plan& plan, const RowSummary& summary) {
-    const bool masked = grammar != nullptr || allowed != nullptr;
-    std::array<std::uint32_t, kSegments> mask{};
-    if (masked) {
+  SAMEDRAW_DEVICE void write_maxima(const SummarizedEdits& edits, const Plan& plan,
+                                    const RowSummary& summary) {
+    const bool masked = edits.grammar != nullptr || edits.allowed != nullptr;
+    const bool repeats = edits.repeated != nullptr;
+    Words mask{};
+    Words repeated{};
+    if (masked || repeats) {
       SAMEDRAW_UNROLL
-      for (int i = 0; i < kSegments; ++i) mask[i] = id(i) < size_ ? ~0U : 0U;
-      if (grammar != nullptr) apply(grammar, mask);
-      if (allowed != nullptr) apply(allowed, mask);
+      for (int i = 0; i < kSegments; ++i) repeated[i] = mask[i] = id(i) < size_ ? ~0U : 0U;
+      if (edits.grammar != nullptr) apply(edits.grammar, mask);
+      if (edits.allowed != nullptr) apply(edits.allowed, mask);
+      if (repeats) apply(edits.repeated, repeated);
     }
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) reader_.align(id(i), fetched_[i]);
@@ -116,14 +123,32 @@ class Strip : public StripTokens {
       const float top = strip_maximum(highest);
       if (lane_index() == 0) summary.strip_max()[index()] = top;
     }
-    if (masked) {
-      const auto counted = [&](int i) { return segment_bits(mask[i], id(i)); };
-      highest = maximum(counted);
+    const auto counted = [&](int i) { return segment_bits(mask[i], id(i)); };
+    const auto lowered = [&](int i) { return repeats ? segment_bits(repeated[i], id(i)) : 0; };
+    if (masked || repeats) {
+      highest = maximum([&](int i) { return counted(i) & ~lowered(i); });
+      if (repeats) {
+        // The penalty keeps the order of the logits that it applies to.
+        const float before = maximum([&](int i) { return counted(i) & lowered(i); });
+        highest = clean(fmaxf(highest, with_repetition_penalty(before, edits.repetition)));
+      }
       write(summary.masked_tile_max(), highest);
-      if (plan.estimated_total) hide_all_but(counted);
     }
-    if (plan.estimated_total)
-      write_mass(MassEstimate(plan.edited_temperature), strip_maximum(highest), summary);
+    if (!plan.estimated_total) return;
+    if (masked) hide_all_but(counted);
+    const MassEstimate::Terms terms =
+        MassEstimate(plan.edited_temperature).terms_under(strip_maximum(highest));
+    if (repeats) {
+      write_mass(terms, summary, [&](int i) {
+        Segment x = reader_.decode(fetched_[i]);
+        penalise_segment(x, lowered(i), edits.repetition);
+        SAMEDRAW_UNROLL
+        for (float& value : x) value = fmaxf(value, terms.floor);
+        return x;
+      });
+    } else {
+      write_mass(terms, summary, [&](int i) { return raised_to_floor(i, terms.floor); });
+    }
   }
 
   // Adds the strip's mass at temperature 1 to the row's first total, unless its top is infinite.
@@ -147,8 +172,10 @@ class Strip : public StripTokens {
  private:
   static constexpr int kWords = kType == DType::float32 ? kSegment : kSegment / 2;
 
-  SAMEDRAW_DEVICE void apply(const std::uint32_t* bitmap,
-                             std::array<std::uint32_t, kSegments>& mask) const {
+  // For each of a lane's segments, its word of a bitmap.
+  using Words = std::array<std::uint32_t, kSegments>;
+
+  SAMEDRAW_DEVICE void apply(const std::uint32_t* bitmap, Words& mask) const {
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i)
       mask[i] &= __ldg(bitmap + static_cast<unsigned>(lesser(id(i), size_ - 1)) / 32);
@@ -158,15 +185,14 @@ class Strip : public StripTokens {
   // time.
   [[nodiscard]] SAMEDRAW_DEVICE float packed_maximum() const {
     const auto larger = [](std::uint32_t a, std::uint32_t b) { return max_or_nan(kType, a, b); };
-    std::uint32_t own = 0;
+    std::array<std::uint32_t, kSegments> highest;
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) {
-      std::uint32_t highest = fetched_[i][0];
+      highest[i] = fetched_[i][0];
       SAMEDRAW_UNROLL
-      for (int j = 1; j < kWords; ++j) highest = larger(highest, fetched_[i][j]);
-      highest = across_tile(highest, larger);
-      if (i == own_segment()) own = highest;
+      for (int j = 1; j < kWords; ++j) highest[i] = larger(highest[i], fetched_[i][j]);
     }
+    std::uint32_t own = across_tiles(highest, larger);
     if (kType != DType::float32) own = larger(own, own << 16);
     return unpack(kType, own, 1);
   }
@@ -174,13 +200,11 @@ class Strip : public StripTokens {
   // The maximum of the tokens of this lane's tile that have their bit in counted(segment).
   template <class F>
   [[nodiscard]] SAMEDRAW_DEVICE float maximum(F counted) const {
-    float own = 0;
+    std::array<float, kSegments> highest;
     SAMEDRAW_UNROLL
-    for (int i = 0; i < kSegments; ++i) {
-      const float highest = tile_maximum(reader_.decode(fetched_[i]), counted(i));
-      if (i == own_segment()) own = highest;
-    }
-    return own;
+    for (int i = 0; i < kSegments; ++i)
+      highest[i] = segment_maximum(reader_.decode(fetched_[i]), counted(i));
+    return clean(across_tiles(highest, [](float a, float b) { return fmaxf(a, b); }));
   }
 
   // Sets the tokens that lack their bit in counted(segment) to -inf.
@@ -198,9 +222,9 @@ class Strip : public StripTokens {
     }
   }
 
-  // `highest` is the maximum of this lane's tile, if it writes one.
+  // `highest` is the maximum of this lane's tile.
   SAMEDRAW_DEVICE static float strip_maximum(float highest) {
-    return from_ordinal(Max::warp(ordinal(own_segment() < kSegments ? highest : -kInfinity)));
+    return from_ordinal(Max::warp(ordinal(highest)));
   }
 
   template <class Term>
@@ -223,20 +247,24 @@ class Strip : public StripTokens {
     }
   }
 
-  // The sum means nothing if there is a NaN.
-  SAMEDRAW_DEVICE void write_mass(const MassEstimate& estimate, float highest,
-                                  const RowSummary& summary) const {
-    const MassEstimate::Terms terms = estimate.terms_under(highest);
-    const std::uint32_t floor = kType == DType::float32
-                                    ? bits_as<std::uint32_t>(terms.floor)
-                                    : pack_halves(kType, terms.floor, terms.floor);
+  // It raises two 16-bit values at a time.
+  [[nodiscard]] SAMEDRAW_DEVICE Segment raised_to_floor(int segment, float lowest) const {
+    const std::uint32_t floor = kType == DType::float32 ? bits_as<std::uint32_t>(lowest)
+                                                        : pack_halves(kType, lowest, lowest);
+    Fetched raised{};
+    SAMEDRAW_UNROLL
+    for (int j = 0; j < kWords; ++j) raised[j] = max_or_nan(kType, fetched_[segment][j], floor);
+    return reader_.decode(raised);
+  }
+
+  // values(segment) are at least `terms.floor`. The sum means nothing if there is a NaN.
+  template <class F>
+  SAMEDRAW_DEVICE void write_mass(const MassEstimate::Terms& terms, const RowSummary& summary,
+                                  F values) const {
     float sum = 0;
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) {
-      Fetched raised{};
-      SAMEDRAW_UNROLL
-      for (int j = 0; j < kWords; ++j) raised[j] = max_or_nan(kType, fetched_[i][j], floor);
-      const Segment x = reader_.decode(raised);
+      const Segment x = values(i);
       float part = 0;
       SAMEDRAW_UNROLL
       for (int j = 0; j < kSegment; ++j) part = terms.add(part, x[j]);

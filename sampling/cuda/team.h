@@ -11,6 +11,20 @@ class BlockTeam : public Block, public SharedRow {
  public:
   static constexpr int kListSize = kListKeys;
 
+  // Structs are copied to shared memory in parallel, one word by each thread.
+  using Word [[gnu::may_alias]] = std::uint64_t;
+
+  template <class T>
+  SAMEDRAW_DEVICE static Word word_of(const T& from) {
+    static_assert(std::is_trivially_copyable_v<T> && alignof(T) == 8 && sizeof(T) <= 8 * kThreads);
+    return threadIdx.x < sizeof(T) / 8 ? reinterpret_cast<const Word*>(&from)[threadIdx.x] : 0;
+  }
+
+  template <class T>
+  SAMEDRAW_DEVICE static void set_word(T& to, Word word) {
+    if (threadIdx.x < sizeof(T) / 8) reinterpret_cast<Word*>(&to)[threadIdx.x] = word;
+  }
+
   // Assigns the block to a row of `job`, whose summary the previous launch may still be writing.
   // For a step, `entry` is the row's. It copies all that the pipeline reads to shared memory, with
   // the loads in flight together.
@@ -38,7 +52,6 @@ class BlockTeam : public Block, public SharedRow {
       memory.state = state;
       memory.assignment = assignment;
       memory.summarized_row = -1;
-      memory.sure_keys = kListKeys;
       memory.gave_up = false;
     }
     __syncthreads();
@@ -60,12 +73,14 @@ class BlockTeam : public Block, public SharedRow {
 
   SAMEDRAW_DEVICE static float highest(const float* values, int n) { return top_of(values, n); }
   SAMEDRAW_DEVICE static void refresh(const Row& row, const std::uint32_t* stale, float* tile_max) {
-    refresh_tiles(row, stale, tile_max);
+    tiles_fit_shared() && is_regular(row.data, row.size)
+        ? refresh_tiles<Rows::kRegular>(row, stale, tile_max)
+        : refresh_tiles<Rows::kAny>(row, stale, tile_max);
   }
   template <class Term>
   SAMEDRAW_DEVICE static Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
     if constexpr (std::is_same_v<Term, CountTerm>) {
-      return {count_band(row, band)};
+      return {count_band(row, band, nullptr)};
     } else {
       Sums<Term> sums{};
       return cached_sums(row, band, term, sums) ? sums : sum_band(row, all_tiles(row), band, term);
@@ -76,6 +91,9 @@ class BlockTeam : public Block, public SharedRow {
   }
   SAMEDRAW_DEVICE static int collect(const Row& row, const Band& band, Key* keys, int room) {
     return collect_band(row, band, keys, room);
+  }
+  SAMEDRAW_DEVICE static int mark(const Row& row, const Band& band, std::uint32_t* bitmap) {
+    return static_cast<int>(count_band(row, band, bitmap));
   }
   template <class N>
   SAMEDRAW_DEVICE static Key draw(const Row& row, const Band& band, const DrawWith<N>& draw,
@@ -92,13 +110,14 @@ class BlockTeam : public Block, public SharedRow {
   [[nodiscard]] SAMEDRAW_DEVICE static Scratch scratch_for(bool in_shared) {
     TeamMemory& memory = team_memory();
     const Workspace& workspace = memory.workspace;
-    const unsigned own = blockIdx.y * gridDim.x + blockIdx.x;
+    const unsigned own = block_index();
     return {.list = memory.list.data(),
             .spare = memory.spare.data(),
             .tile_max = in_shared ? memory.tile_max.data() : workspace.tile_max[own],
             .stale = in_shared ? memory.stale.data() : workspace.stale[own],
             .allowed = workspace.allowed[own],
             .touched = workspace.touched[own],
+            .repeated = workspace.repeated[own],
             .edited = workspace.edited[own],
             .long_list = workspace.long_list[own],
             .match_lengths = reinterpret_cast<std::uint32_t*>(workspace.long_list[own])};
@@ -117,6 +136,7 @@ class BlockTeam : public Block, public SharedRow {
     __syncthreads();
     if (is_new && thread_index() == 0) {
       memory.num_totals = 0;
+      memory.bracket.band = Band::nothing();
       memory.summarized_row = index;
     }
     wait_for_previous_launch();
@@ -191,20 +211,6 @@ class BlockTeam : public Block, public SharedRow {
       }
     }
     return top;
-  }
-
-  // Structs are copied to shared memory in parallel, one word by each thread.
-  using Word [[gnu::may_alias]] = std::uint64_t;
-
-  template <class T>
-  SAMEDRAW_DEVICE static Word word_of(const T& from) {
-    static_assert(std::is_trivially_copyable_v<T> && alignof(T) == 8 && sizeof(T) <= 8 * kThreads);
-    return threadIdx.x < sizeof(T) / 8 ? reinterpret_cast<const Word*>(&from)[threadIdx.x] : 0;
-  }
-
-  template <class T>
-  SAMEDRAW_DEVICE static void set_word(T& to, Word word) {
-    if (threadIdx.x < sizeof(T) / 8) reinterpret_cast<Word*>(&to)[threadIdx.x] = word;
   }
 };
 

@@ -44,6 +44,7 @@ struct Assignment {
   bool has_estimate = false;
   bool has_raw_total = false;
   bool commits_alone = false;  // see `commit_untracked`
+  bool bins_total = false;     // see `Plan::binned_total`
 };
 
 // A cached sum over a whole row, which `tile_max` identifies: its mass, and with two `terms` also
@@ -69,11 +70,11 @@ struct TeamMemory {
   Slot slot;
   SlotState state;
   std::array<SharedTotal, kSharedTotals> totals;
-  float raw_top;  // of `raw_tile_max`
+  CutBracket bracket;  // of the edited row. Its band is empty if there is none
+  float raw_top;       // of `raw_tile_max`
   int num_totals;
   int summarized_row;  // which those are for
   RowWork work;
-  int sure_keys;  // how many of the list's first keys the fast path's top-p is sure to keep
   bool gave_up;
   bool arrived_last;
   std::array<Key, kListKeys> list;

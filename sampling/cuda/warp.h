@@ -20,7 +20,8 @@
 #endif
 // The same for the fast path. On an H200, a kernel's first 64 KiB of code are in the instruction
 // cache when it starts, and each jump beyond them costs a trip to memory. ptxas puts static
-// functions right after the kernel's body, those with names of ten or more letters first.
+// functions right after the kernel's body, in the order of their mangled names, which start
+// with their lengths.
 #define SAMEDRAW_HOT_OUTLINE [[maybe_unused]] static SAMEDRAW_OUTLINE
 #define SAMEDRAW_DEVICE __device__ __forceinline__
 
@@ -37,6 +38,7 @@ inline constexpr bool kQuickWideConversion = false;
 #endif
 
 SAMEDRAW_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+SAMEDRAW_DEVICE unsigned block_index() { return blockIdx.y * gridDim.x + blockIdx.x; }
 SAMEDRAW_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kLanes); }
 SAMEDRAW_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kLanes); }
 
@@ -95,6 +97,22 @@ SAMEDRAW_DEVICE void add_atomically(std::uint64_t& total, std::uint64_t term) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&total), term);
 }
 
+// `wanted ? atomicAdd(words + index, term) : 0` in shared memory. nvcc would branch around it.
+SAMEDRAW_DEVICE std::uint32_t add_shared_if(bool wanted, std::uint32_t* words, std::uint32_t index,
+                                            std::uint32_t term) {
+#if defined(__CUDACC__)
+  std::uint32_t before = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p atom.shared.add.u32 %0, [%1], %2; }"
+               : "+r"(before)
+               : "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(words)) + 4 * index),
+                 "r"(term), "r"(static_cast<std::uint32_t>(wanted))
+               : "memory");
+  return before;
+#else
+  return wanted ? atomicAdd(words + index, term) : 0;
+#endif
+}
+
 // Adds 1, and returns the new count. It acquires and releases, so the caller sees what earlier
 // callers wrote before their call.
 SAMEDRAW_DEVICE std::uint32_t count_arrival(std::uint32_t& counter) {
@@ -112,6 +130,15 @@ SAMEDRAW_DEVICE void let_next_launch_start() {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+// The same after a release fence. The next launch then sees all the writes that this thread does,
+// even before its own wait.
+SAMEDRAW_DEVICE void release_to_next_launch() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+  let_next_launch_start();
 }
 
 SAMEDRAW_DEVICE void wait_for_previous_launch() {

@@ -17,8 +17,14 @@ SAMEDRAW_INLINE int strips_for(int vocab_size) {
   return divide_up(vocab_size, kStripTiles * kTileSize);
 }
 
+// With more, starting the blocks would cost more than they save.
+inline constexpr int kMostBlocksPerRow = 8;
+
 // How many totals the blocks of a row may share. The raw row's comes first, if there is one.
 inline constexpr int kSharedTotals = 2;
+
+// See sampling/cuda/mass_bins.h.
+inline constexpr int kMassBins = 1024;
 
 // What the blocks that share a row, or an entry's rows, leave for the last of them to finish. The
 // summary launch clears it.
@@ -94,11 +100,14 @@ struct Slices {
 struct Workspace {
   // A `RowSummary` for each row of a launch.
   Slices<std::byte> summaries;
+  // By block: its histogram, for the last of a row's blocks to add up.
+  Slices<Mass> mass_bins;
   // By block. See `Scratch`.
   Slices<float> tile_max;
   Slices<std::uint32_t> stale;
   Slices<std::uint32_t> allowed;
   Slices<std::uint32_t> touched;
+  Slices<std::uint32_t> repeated;
   Slices<float> edited;
   Slices<Key> long_list;
 };
@@ -110,6 +119,10 @@ struct RowRange {
   int first;
   int count;
   int owned;
+
+  [[nodiscard]] SAMEDRAW_INLINE bool owns(int row) const {
+    return row >= first && row < first + owned;
+  }
 };
 
 }  // namespace samedraw::cuda

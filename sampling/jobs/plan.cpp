@@ -8,6 +8,9 @@ namespace {
 // Above this temperature, a filter other than top-k usually keeps thousands of tokens.
 constexpr float kFlatTemperature = 2;
 
+// Above this temperature, the winner of a draw is seldom among a row's first few hundred tokens.
+constexpr float kDeepDrawTemperature = 1.4F;
+
 // Below this, finding top-p's cut costs less than the draws that it would reject.
 constexpr double kLeastRejectingTopP = 0.4;
 
@@ -17,6 +20,7 @@ struct FilterUse {
   bool entropy = false;
   bool narrowed = false;
   bool shortlisted = false;  // by top-k
+  bool top_p_first = false;  // of those that drop tokens
   bool only_top_p = false;   // and nothing follows it
 };
 
@@ -30,6 +34,7 @@ FilterUse use_by(const Filters& filters) {
   };
   for (const Stage stage : std::span(filters.order).first(filters.count)) {
     use.only_top_p = stage == Stage::top_p && !use.narrowed;
+    use.top_p_first = use.top_p_first || use.only_top_p;
     if (stage == Stage::temperature) {
       if (filters.dynatemp_range > 0) sum_mass(true);
       temperature = filters.temperature;
@@ -40,6 +45,12 @@ FilterUse use_by(const Filters& filters) {
     use.narrowed = true;
   }
   return use;
+}
+
+// Whether top-p keeps too many tokens to list on a model's less certain rows.
+bool has_wide_nucleus(const Filters& filters, const FilterUse& use) {
+  if (!use.top_p_first) return false;
+  return use.summed_at > 1.1F || (use.summed_at >= 0.8F && filters.value(Stage::top_p) >= 0.65);
 }
 
 bool has_independent_rows(const Slot& slot) {
@@ -63,11 +74,13 @@ bool can_reject(const Slot& slot, const Filters& filters, const FilterUse& use) 
 }
 
 // Whether the fast path has all that the request uses.
-bool has_common_features(const Slot& slot, const Filters& filters) {
+bool has_common_features(const Slot& slot, const Filters& filters, const FilterUse& use) {
+  const ReportOptions& report = slot.report;
   return (filters.stages & ~stages_with(kOnFastPath)) == 0 &&
          !(filters.has(Stage::temperature) && filters.dynatemp_range > 0) &&
          !(filters.has(Stage::top_k) && (filters.top_k > kShortList || filters.keep_ties)) &&
-         !needs_long_lists(slot.report);
+         !report.whole_vocab && report.top_n <= kShortList &&
+         (use.narrowed || report.max_kept <= kShortList);
 }
 
 Plan plan_with(const Slot& slot, const Filters& filters) {
@@ -76,27 +89,36 @@ Plan plan_with(const Slot& slot, const Filters& filters) {
     return slot.report.logprobs && slot.report.mode == mode;
   };
   const bool flat = use.narrowed && !use.shortlisted && filters.temperature > kFlatTemperature;
-  const bool wide = !filters.greedy && (!use.narrowed || flat);
+  const bool wide_nucleus = has_wide_nucleus(filters, use);
+  const bool wide =
+      !filters.greedy && (!use.narrowed || flat || (wide_nucleus && !use.shortlisted));
+  const bool rejects = can_reject(slot, filters, use);
   Plan plan{.edited_temperature = use.summed_at,
             .raw_total = reports(LogprobsMode::raw_logprobs) ||
                          (reports(LogprobsMode::raw_logits) && slot.report.entropy),
             .entropy = use.entropy || slot.report.entropy,
             .wide_draw = wide && slot.watermark.width == 0,
             .wide_marked_draw = wide && slot.watermark.width > 0 && !marks_by_probability(slot),
-            .top_p_by_rejection = can_reject(slot, filters, use),
+            .top_p_by_rejection = rejects,
             .edits = slot.has_any(kEdits),
             .masked = slot.has(Stage::allowed_token_ids),
+            .lowers_prompt = slot.penalties.prompt != nullptr && slot.penalties.repetition > 1,
             .independent_rows = has_independent_rows(slot),
-            .untracked = !slot.has_any(stages_with(kHasState)),
-            .common = has_common_features(slot, filters) && !flat};
+            .untracked = !slot.has_any(stages_with(kHasState) & ~set_of(Stage::penalties)) &&
+                         !(slot.has(Stage::penalties) && slot.penalties.window > 0),
+            .common = has_common_features(slot, filters, use) && (!flat || rejects)};
   const bool reports_whole_row = reports(LogprobsMode::tempered_logprobs) ||
                                  (reports(LogprobsMode::processed_logprobs) && !use.narrowed);
   if (reports_whole_row && plan.edited_temperature == 0)
     plan.edited_temperature = filters.greedy ? 1 : filters.temperature;
-  const bool sums_anyway = reports_whole_row || filters.dynatemp_range > 0 ||
+  // The pass that fills the bins gives no entropy.
+  plan.binned_total = wide_nucleus && (!rejects || use.summed_at > kDeepDrawTemperature) &&
+                      filters.dynatemp_range == 0 && !(reports_whole_row && plan.entropy);
+  const bool sums_anyway = plan.binned_total || reports_whole_row || filters.dynatemp_range > 0 ||
                            (plan.raw_total && plan.edited_temperature == 1);
-  plan.estimated_total =
-      plan.top_p_by_rejection && !sums_anyway && !slot.has_any(stages_with(kForcesToken));
+  const bool raises_prompt = slot.penalties.prompt != nullptr && !plan.lowers_prompt;
+  plan.estimated_total = plan.top_p_by_rejection && !sums_anyway && !raises_prompt &&
+                         !slot.has_any(stages_with(kForcesToken));
   plan.edited_total = plan.edited_temperature != 0 && !plan.estimated_total;
   return plan;
 }
@@ -111,6 +133,7 @@ Plan plan_for(const Slot& slot) {
   const bool same_total = plan.edited_temperature == thinking.edited_temperature;
   plan.edited_total = plan.edited_total && thinking.edited_total && same_total;
   plan.estimated_total = plan.estimated_total && thinking.estimated_total && same_total;
+  plan.binned_total = plan.binned_total && thinking.binned_total && same_total;
   plan.entropy = plan.entropy || thinking.entropy;
   plan.wide_draw = plan.wide_draw || thinking.wide_draw;
   plan.wide_marked_draw = plan.wide_marked_draw || thinking.wide_marked_draw;

@@ -14,6 +14,9 @@ struct Plan {
   // Whether that mass is summed, or only estimated during the first read.
   bool edited_total : 1 = false;
   bool estimated_total : 1 = false;
+  // Whether that sum is also kept by range of logit, which brackets the cut of a top-p that is the
+  // first filter to drop tokens.
+  bool binned_total : 1 = false;
   // Whether the mass of the whole raw row is summed.
   bool raw_total : 1 = false;
   // Whether those sums also serve for an entropy.
@@ -29,9 +32,12 @@ struct Plan {
   bool edits : 1 = false;
   // Whether the request has a bitmap of allowed tokens.
   bool masked : 1 = false;
+  // Whether it has a bitmap of its prompt, and a repetition penalty above 1.
+  bool lowers_prompt : 1 = false;
   // Whether the rows after drafts can be sampled before those drafts are in the history.
   bool independent_rows : 1 = false;
-  // Whether a new token changes nothing of the request but its tokens and its finish reason.
+  // Whether a new token changes nothing of the request but its tokens, its finish reason and that
+  // one token's count.
   bool untracked : 1 = false;
   // Whether the GPU's fast path has every feature that the request uses, and is likely to finish
   // its rows.

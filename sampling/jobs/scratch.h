@@ -45,7 +45,10 @@ void place_scratch(const ScratchNeeds& needs, std::size_t tiles, Arrays& arrays,
     place(arrays.allowed, tiles * kTileWords);
     place(arrays.touched, tiles * kTileWords);
   }
-  if (needs.edits) place(arrays.edited, needs.vocab_size);
+  if (needs.edits) {
+    place(arrays.repeated, tiles * kTileWords);
+    place(arrays.edited, needs.vocab_size);
+  }
   if (needs.long_lists) place(arrays.long_list, needs.vocab_size);
 }
 

@@ -25,9 +25,7 @@ ShardPlan plan_for_filters(const Filters& filters) {
           .keys = filters.count > 1 ? kFrontierRoom : kUnfilteredRoom};
 }
 
-}  // namespace
-
-ShardPlan shard_plan_for(const Slot& slot) {
+ShardPlan plan_for_messages(const Slot& slot) {
   ShardPlan plan = plan_for_filters(slot.filters);
   const ReportOptions& report = slot.report;
   const bool listed = plan.method == ShardMethod::listed;
@@ -47,6 +45,15 @@ ShardPlan shard_plan_for(const Slot& slot) {
   plan.top_n = report.top_n;
   plan.named = report.num_named;
   return plan.summary_bytes() <= kMostSummaryBytes ? plan : ShardPlan{};
+}
+
+}  // namespace
+
+ShardPlan shard_plan_for(const Slot& slot) {
+  ShardPlan plan = plan_for_messages(slot);
+  // What `min_tokens` bans in a shard depends on all of that shard's columns.
+  plan.splits_sums = plan.sums_bytes() > 0 && !slot.has(Stage::min_tokens);
+  return plan;
 }
 
 }  // namespace samedraw

@@ -59,6 +59,8 @@ struct ShardPlan {
   // Whether logprobs come from the sums, and not from the list.
   bool summed_stage = false;
   bool raw_stage = false;
+  // Whether there are sums, and several teams may each take some of a shard's columns for them.
+  bool splits_sums = false;
   // The lengths of a summary's arrays.
   int keys = 0;
   int top_n = 0;

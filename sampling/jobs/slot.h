@@ -44,9 +44,11 @@ struct Filters {
 
 struct Penalties {
   float repetition, frequency, presence;
-  // With 0, the output's tokens are counted, and the prompt's are only flagged for the repetition
-  // penalty. Otherwise the last `window` tokens are counted, prompt included.
+  // With 0, the output's tokens are counted. Otherwise the last `window` are, prompt included.
   int window;
+  // With no window, the prompt's tokens get the repetition penalty alone. This is their bitmap,
+  // padded to whole tiles, or null if that would change nothing.
+  const std::uint32_t* prompt;
 };
 
 struct Dry {
@@ -129,8 +131,7 @@ struct History {
   int capacity;
   // Prompt, then output. A prompt id outside the vocabulary is stored as -1.
   std::int32_t* tokens;
-  // The distinct tokens that the penalties count, in any order. A token's count is twice its
-  // occurrences, plus 1 if it is in a prompt that is only flagged: see `Penalties::window`.
+  // The distinct tokens that the penalties count, in any order, and how often each occurs.
   std::int32_t* counted_ids;
   std::int32_t* counts;
   // The suffix matches. matches[d - 1] is the length of the longest common suffix of the history
@@ -159,7 +160,7 @@ struct Slot {
   Filters thinking_filters;  // with `Stage::thinking_params`
   ReportOptions report;
   const std::int32_t* named_ids;
-  IdSpan bias_ids;
+  IdSpan bias_ids;  // sorted
   const float* bias_values;
   Penalties penalties;
   Dry dry;

@@ -58,6 +58,8 @@ class Distribution {
   [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return scale_; }
   [[nodiscard]] SAMEDRAW_TEAM bool empty() const { return scale_.top == -kInfinity; }
 
+  [[nodiscard]] SAMEDRAW_TEAM bool is_listed() const { return listed_ >= 0; }
+
   // A token's logit, or -inf if it is not kept.
   [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
     const float x = row_->at(id);
@@ -155,6 +157,7 @@ class Distribution {
 
   SAMEDRAW_TEAM void keep_mass(double share) {
     if constexpr (Team::kGeneral) {
+      if (const CutBracket* bracket = team_->bracket_of_top_p()) return cut_in(*bracket, share);
       const bool unsummed =
           total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
       if (unsummed && !infinite() && cut_in_head(share)) return;
@@ -163,6 +166,11 @@ class Distribution {
     } else {
       cut_at(team_->cut_by_mass(*row_, band_, scale_, listed_, share));
     }
+  }
+
+  // Drops tokens that a top-p of `share` is sure to drop, if the team can list the rest cheaply.
+  SAMEDRAW_TEAM void keep_head(double share, MassBounds total) {
+    if constexpr (!Team::kGeneral) cut_at(team_->list_head(*row_, scale_, share, total));
   }
 
   // Typical-p: keeps `share` of the mass, taking first the tokens whose surprise is nearest the
@@ -210,10 +218,10 @@ class Distribution {
   }
 
   // The first `count` keys in order, or all if there are fewer. The span is valid until the team's
-  // next selection.
-  [[nodiscard]] SAMEDRAW_TEAM std::span<const Key> sorted(int count) const {
+  // next selection. If the caller knows that there are `no_more`, none has to be selected.
+  [[nodiscard]] SAMEDRAW_TEAM std::span<const Key> sorted(int count, bool no_more = false) const {
     Distribution head = *this;
-    head.keep_first(count);
+    if (!Team::kGeneral || !no_more) head.keep_first(count);
     if constexpr (Team::kGeneral) {
       const Band band = head.band_;
       SAMEDRAW_CHECK(count <= Team::kListSize || team_->scratch().long_list != nullptr,
@@ -267,6 +275,19 @@ class Distribution {
     scale_ = Scale::of(top, temperature);
     band_ = band_.within(0, first_key(top));
     total_ = 0;
+  }
+
+  // Top-p, when only the tokens of a bracket are left to be weighed.
+  SAMEDRAW_TEAM void cut_in(const CutBracket& bracket, double share) {
+    const Ranking inside{band_.within(bracket.band.lo, bracket.band.hi), scale_, true};
+    const Mass need = mass_for(share, total()) - bracket.above;
+    Key* keys = team_->scratch().list;
+    const int count = team_->collect(*row_, inside.band, keys, Team::kListSize);
+    if (count > Team::kListSize) return keep_through(find(inside, need, bracket.inside).level);
+    const Key last = team_->select(keys, count, inside, need).level;
+    keep_through(last);
+    total_ = bracket.above +
+             team_->sum(count, [&](int i) { return keys[i] >= last ? inside.weight(keys[i]) : 0; });
   }
 
   // A shortcut for top-p that avoids summing the whole row. It lists the high tokens, and bounds

@@ -24,14 +24,21 @@ class Nucleus {
         whole_(kept.band().at_least(kept.scale().floor)),
         share_(share),
         total_(kept.team().bound_total(kept.row(), kept.scale())) {
-    const Scale& scale = kept.scale();
+    if (const CutBracket* bracket = kept.team().bracket_of_top_p()) {
+      kept.keep_through(bracket->band.lo);
+      highest_in_doubt_ = bracket->band.hi;
+      return;
+    }
     const double dropped = (1 - share) * static_cast<double>(total_.least) / kTopMass;
-    kept.keep_from(scale.top + scale.temperature * logarithm(0.9 * dropped / kept.row().size));
+    kept.keep_from(kept.scale().logit_near(0.9F * static_cast<float>(dropped) /
+                                           static_cast<float>(kept.row().size)));
+    kept.keep_head(share, total_);
   }
 
   // Whether top-p keeps the token. If not, this drops it and all that follow it.
   SAMEDRAW_TEAM bool accept(int token) {
     const Key key = kept_.row().key(token);
+    if (key > highest_in_doubt_ || outweighs_all_dropped(key)) return true;
     Verdict verdict = Verdict::doubt;
     if constexpr (kHasRoughMass<Team>) verdict = judge_roughly(key);
     if (verdict == Verdict::doubt ? keeps(key) : verdict == Verdict::keep) return true;
@@ -49,8 +56,14 @@ class Nucleus {
     return round_up(value_of(key) - kDepth * kept_.scale().temperature);
   }
 
+  // The margin covers the rounding in `mass_for`.
+  [[nodiscard]] SAMEDRAW_TEAM bool outweighs_all_dropped(Key key) const {
+    return static_cast<double>(kept_.scale().mass(value_of(key))) >
+           (1 + 1e-9 - share_) * static_cast<double>(total_.most);
+  }
+
   SAMEDRAW_TEAM bool keeps(Key key) {
-    const Mass ahead = mass_of(kept_, whole_.within(key + 1, whole_.hi));
+    const Mass ahead = kept_.sum(whole_.within(key + 1, whole_.hi), MassTerm{kept_.scale()})[0];
     if (is_in_doubt(ahead)) sum_from(first_edge(key));
     if (is_in_doubt(ahead)) sum_from(-kInfinity);
     return ahead < mass_for(share_, total_.least);
@@ -91,19 +104,17 @@ class Nucleus {
 
   // Tightens the bounds with the mass of the tokens from `edge` up.
   SAMEDRAW_TEAM void sum_from(float edge) {
-    const Mass head = mass_of(kept_, whole_.at_least(edge));
+    const Mass head =
+        kept_.team().sum_terms(kept_.row(), whole_.at_least(edge), MassTerm{kept_.scale()})[0];
     const Mass tail = kept_.scale().most_mass_below(edge) * kept_.row().size;
     total_ = {greater(total_.least, head), lesser(total_.most, head + tail)};
-  }
-
-  SAMEDRAW_TEAM static Mass mass_of(const Distribution<Team>& kept, const Band& band) {
-    return kept.sum(band, MassTerm{kept.scale()})[0];
   }
 
   Distribution<Team>& kept_;
   Band whole_;
   double share_;
   MassBounds total_;
+  Key highest_in_doubt_ = ~Key{0};
   // The rough mass of the tokens from `rough_edge_` up.
   float rough_edge_ = kInfinity;
   double rough_head_ = 0;

@@ -39,14 +39,14 @@ class Overlay {
   }
 
   [[nodiscard]] SAMEDRAW_TEAM Team& team() const { return team_; }
-  // The row as edited so far. Its tile maxima are right only after `refresh_maxima`.
+  // The row as edited so far. Its tile maxima are right only after `finish`.
   [[nodiscard]] SAMEDRAW_TEAM const Row& row() const { return row_; }
 
   SAMEDRAW_TEAM void allow_changes() {
     SAMEDRAW_CHECK(row_.allowed == nullptr, "all changes come before all bans and masks");
     SAMEDRAW_CHECK(scratch_.edited != nullptr, "a change has its scratch memory");
+    open_for_edits();
     if (row_.touched != nullptr) return;
-    open();
     fill(scratch_.touched, 0);
     row_.touched = scratch_.touched;
     row_.edited = scratch_.edited;
@@ -57,13 +57,19 @@ class Overlay {
   SAMEDRAW_TEAM void change(int id, F edit) const {
     SAMEDRAW_CHECK(row_.touched != nullptr, "allow_changes comes before a change");
     if (!to_column(team_, row_, id)) return;
-    const float old = is_changed(id) ? scratch_.edited[id] : clean(row_.stored(id));
+    const float old = is_changed(id) ? scratch_.edited[id] : row_.untouched(id, row_.stored(id));
     write(id, old, edit(old));
+  }
+
+  // Inside a callback, as `change` is.
+  [[nodiscard]] SAMEDRAW_TEAM bool has_changed(int id) const {
+    return to_column(team_, row_, id) && is_changed(id);
   }
 
   // Sets distinct tokens id(i) to edit(id(i), its logit, detail(i)).
   template <class Id, class Detail, class F>
   SAMEDRAW_TEAM void change_each(int n, Id id, Detail detail, F edit) {
+    SAMEDRAW_CHECK(row_.repeated == nullptr, "change_each comes before penalise_unchanged");
     const bool first = row_.touched == nullptr;
     allow_changes();
     if constexpr (kHasShards<Team>) {
@@ -87,6 +93,27 @@ class Overlay {
         });
   }
 
+  // Gives the repetition penalty to the tokens of a bitmap over the vocabulary, except for those
+  // that are changed already.
+  SAMEDRAW_TEAM void penalise_unchanged(const std::uint32_t* tokens, float penalty) {
+    if constexpr (kHasShards<Team>) {
+      fill(scratch_.repeated, 0);
+      copy_words(own_words([=](int w) { return tokens[w]; }), scratch_.repeated);
+      tokens = scratch_.repeated;
+    }
+    open();
+    row_.repeated = tokens;
+    row_.repetition = penalty;
+    if (penalty > 1 && masked_tile_max_ != nullptr) return;
+    open_for_edits();
+    if constexpr (requires { &Team::lower_repeated; }) {
+      if (penalty > 1) return team_.lower_repeated(row_, scratch_.stale, scratch_.tile_max);
+    }
+    team_.for_each(row_.tiles(), [=, stale = scratch_.stale](int tile) {
+      for (int w = tile * kTileWords; w < (tile + 1) * kTileWords; ++w) stale[tile] |= tokens[w];
+    });
+  }
+
   // A cleared bitmap for `change_marked`, which lasts until the first ban. Not for a shard.
   SAMEDRAW_TEAM std::uint32_t* new_bitmap() {
     allow_changes();
@@ -98,8 +125,8 @@ class Overlay {
   // time, which pays only when many are marked.
   template <class F>
   SAMEDRAW_TEAM void change_marked(F edit) {
-    if (!Team::kGeneral || row_.dtype != DType::bfloat16) {
-      change_words(edit, [row = row_](int id) { return row.stored(id); });
+    if (!Team::kGeneral || row_.dtype != DType::bfloat16 || row_.repeated != nullptr) {
+      change_words(edit, [row = row_](int id) { return row.untouched(id, row.stored(id)); });
     } else {
       change_words(edit, [data = static_cast<const std::uint16_t*>(row_.data)](int id) {
         return from_bfloat16(data[id]);
@@ -108,21 +135,23 @@ class Overlay {
   }
 
   SAMEDRAW_TEAM void allow_bans() {
-    if (row_.allowed != nullptr) return;
-    open();
+    open_for_edits();
+    if (row_.allowed == scratch_.allowed) return;
     fill(scratch_.allowed, ~0U);
+    if (const std::uint32_t* borrowed = row_.allowed)
+      copy_words([=](int w) { return borrowed[w]; }, scratch_.allowed);
     row_.allowed = scratch_.allowed;
   }
 
   SAMEDRAW_TEAM void ban(int id) const {
-    SAMEDRAW_CHECK(row_.allowed != nullptr, "allow_bans comes before a ban");
+    SAMEDRAW_CHECK(row_.allowed == scratch_.allowed, "allow_bans comes before a ban");
     if (!to_column(team_, row_, id)) return;
     SAMEDRAW_CHECK(id >= 0 && id < row_.size, "a banned token is inside its row");
     std::uint32_t& word = scratch_.allowed[id >> 5];
     if ((Team::load(word) & bit_of(id)) == 0) return;
     Team::clear_bits(word, bit_of(id));
     const bool touched = row_.touched != nullptr && (row_.touched[id >> 5] & bit_of(id)) != 0;
-    flag_if_stale(id, touched ? row_.edited[id] : row_.stored(id));
+    flag_if_stale(id, touched ? row_.edited[id] : row_.untouched(id, row_.stored(id)));
   }
 
   // Bans each id(i) that is not negative. Every tile with a ban is then rescanned, so `ban` is
@@ -145,8 +174,13 @@ class Overlay {
   }
 
   // `mask` for a grammar or a list of allowed tokens. A GPU's first read has already found the tile
-  // maxima under these, so it needs no rescan.
+  // maxima under these, so it needs no rescan. Until another ban follows, it needs no copy either.
   SAMEDRAW_TEAM void mask_summarized(const std::uint32_t* bitmap) {
+    if (!kHasShards<Team> && masked_tile_max_ != nullptr && row_.allowed == nullptr) {
+      open();
+      row_.allowed = bitmap;
+      return;
+    }
     clear_bits([=](int w) { return bitmap[w]; });
     if (masked_tile_max_ == nullptr) flag_masked_tiles();
   }
@@ -167,15 +201,22 @@ class Overlay {
   SAMEDRAW_TEAM void replace(const float* values) {
     SAMEDRAW_CHECK(scratch_.edited != nullptr, "an edit has its scratch memory");
     row_ = {values, DType::float32, row_.size, scratch_.tile_max};
+    may_be_stale_ = true;
     team_.for_each(row_.tiles(), [&](int tile) { scratch_.stale[tile] = 1; });
   }
 
+  // The row with its tile maxima right, after the last edit.
+  SAMEDRAW_TEAM const Row& finish() {
+    if (may_be_stale_) team_.refresh(row_, scratch_.stale, scratch_.tile_max);
+    return row_;
+  }
+
+  // The same where more edits may follow.
   SAMEDRAW_TEAM const Row& refresh_maxima() {
-    if (is_open()) {
-      team_.refresh(row_, scratch_.stale, scratch_.tile_max);
-      std::uint32_t* stale = scratch_.stale;
-      team_.for_each(row_.tiles(), [=](int tile) { stale[tile] = 0; });
-    }
+    finish();
+    if (may_be_stale_)
+      team_.for_each(row_.tiles(), [stale = scratch_.stale](int tile) { stale[tile] = 0; });
+    may_be_stale_ = false;
     return row_;
   }
 
@@ -195,8 +236,24 @@ class Overlay {
     row_.tile_max = scratch_.tile_max;
   }
 
+  SAMEDRAW_TEAM void open_for_edits() {
+    open();
+    may_be_stale_ = true;
+  }
+
   SAMEDRAW_TEAM void fill(std::uint32_t* bitmap, std::uint32_t word) {
-    team_.for_each(row_.tiles() * kTileWords, [=](int w) { bitmap[w] = word; });
+    struct alignas(4 * kTileWords) [[gnu::may_alias]] TileBits {
+      std::array<std::uint32_t, kTileWords> words;
+    };
+    team_.for_each(row_.tiles(), [=](int tile) {
+      reinterpret_cast<TileBits*>(bitmap)[tile] = {word, word, word, word};
+    });
+  }
+
+  template <class F>
+  SAMEDRAW_TEAM void copy_words(F word, std::uint32_t* bitmap) {
+    team_.for_each_read(words_for(row_.size), word,
+                        [=](int w, std::uint32_t bits) { bitmap[w] = bits; });
   }
 
   [[nodiscard]] SAMEDRAW_TEAM bool is_changed(int id) const {
@@ -224,15 +281,17 @@ class Overlay {
     std::array<float, kBlock> old;
     std::array<float, kBlock> edited;
     std::array<float, kBlock> highest;
+    std::array<decltype(detail(0)), kBlock> details;
     for (int begin = 0; begin < n; begin += kBlock) {
       const int size = lesser(n - begin, kBlock);
       for (int i = 0; i < size; ++i) old[i] = self.row_.stored(id(begin + i));
+      for (int i = 0; i < size; ++i) details[i] = detail(begin + i);
       for (int i = 0; i < size && !first; ++i) {
         if (self.is_changed(id(begin + i))) old[i] = self.scratch_.edited[id(begin + i)];
       }
       for (int i = 0; i < size; ++i) {
         const float x = clean_by_bits(old[i]);
-        edited[i] = clean_by_bits(edit(id(begin + i), x, detail(begin + i)));
+        edited[i] = clean_by_bits(edit(id(begin + i), x, details[i]));
         highest[i] = greater(x, edited[i]);
       }
       for (int i = 0; i < size; ++i) self.store(id(begin + i), edited[i], highest[i]);
@@ -263,11 +322,6 @@ class Overlay {
     });
   }
 
-  SAMEDRAW_INLINE static float choose_by(std::uint32_t bit, float if_set, float otherwise) {
-    const std::uint32_t mask = 0U - bit;
-    return bits_as<float>((bits_as<std::uint32_t>(if_set) & mask) |
-                          (bits_as<std::uint32_t>(otherwise) & ~mask));
-  }
   SAMEDRAW_INLINE static float clean_by_bits(float x) {
     return choose_by(x > -kInfinity ? 1 : 0, x + 0.0F, -kInfinity);
   }
@@ -291,9 +345,7 @@ class Overlay {
   SAMEDRAW_TEAM void clear_bits(F word) {
     allow_bans();
     std::uint32_t* allowed = scratch_.allowed;
-    team_.for_each_read(
-        words_for(row_.size), [=, own = own_words(word)](int w) { return allowed[w] & own(w); },
-        [=](int w, std::uint32_t bits) { allowed[w] = bits; });
+    copy_words([=, own = own_words(word)](int w) { return allowed[w] & own(w); }, allowed);
   }
 
   // Marks each partly banned tile for a rescan. A wholly banned one needs none: its maximum is
@@ -328,6 +380,7 @@ class Overlay {
   Scratch scratch_;
   Row row_;
   const float* masked_tile_max_;
+  bool may_be_stale_ = false;
 };
 
 }  // namespace samedraw

@@ -43,6 +43,19 @@ SAMEDRAW_INLINE float clean(float x) { return x > -kInfinity ? x + 0.0F : -kInfi
 
 SAMEDRAW_INLINE std::uint32_t bit_of(int id) { return 1U << (id & 31); }
 
+// A choice with no branch, so that a loop around it can use vectors.
+SAMEDRAW_INLINE float choose_by(std::uint32_t bit, float if_set, float otherwise) {
+  const std::uint32_t mask = 0U - bit;
+  return bits_as<float>((bits_as<std::uint32_t>(if_set) & mask) |
+                        (bits_as<std::uint32_t>(otherwise) & ~mask));
+}
+
+// Divides a positive logit, and multiplies any other. It never divides 0, which is slow on a GPU.
+SAMEDRAW_INLINE float with_repetition_penalty(float x, float penalty) {
+  const std::uint32_t positive = x > 0 ? 1 : 0;
+  return choose_by(positive, choose_by(positive, x, 1) / penalty, x * penalty);
+}
+
 struct Row {
   const void* data;
   DType dtype;
@@ -54,7 +67,14 @@ struct Row {
   const std::uint32_t* allowed = nullptr;
   const std::uint32_t* touched = nullptr;
   const float* edited = nullptr;
+  // Any other token with its bit in this one reads with the repetition penalty. So a long prompt
+  // costs only the passes that open its tokens' tiles.
+  const std::uint32_t* repeated = nullptr;
+  float repetition = 1;
 
+  [[nodiscard]] SAMEDRAW_INLINE bool is_edited() const {
+    return allowed != nullptr || touched != nullptr || repeated != nullptr;
+  }
   [[nodiscard]] SAMEDRAW_INLINE int tiles() const { return tiles_for(size); }
 
   // The caller's value, NaN included.
@@ -75,7 +95,13 @@ struct Row {
     SAMEDRAW_CHECK(id >= 0 && id < size, "a token is inside its row");
     if (allowed != nullptr && (allowed[id >> 5] & bit_of(id)) == 0) return -kInfinity;
     if (touched != nullptr && (touched[id >> 5] & bit_of(id)) != 0) return edited[id];
-    return clean(stored(id));
+    return untouched(id, stored(id));
+  }
+
+  // What a token with this `stored` value reads, unless it is banned or touched.
+  [[nodiscard]] SAMEDRAW_INLINE float untouched(int id, float stored) const {
+    const bool repeats = repeated != nullptr && (repeated[id >> 5] & bit_of(id)) != 0;
+    return clean(repeats ? with_repetition_penalty(stored, repetition) : stored);
   }
 
   [[nodiscard]] SAMEDRAW_INLINE Key key(int id) const { return make_key(at(id), id); }

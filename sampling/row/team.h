@@ -21,12 +21,13 @@ namespace samedraw {
 struct Scratch {
   Key* list;
   Key* spare;
-  // Present under `ScratchNeeds::edits`, and all but the last under `bans`.
-  float* tile_max;         // one per tile
-  std::uint32_t* stale;    // one per tile
-  std::uint32_t* allowed;  // kTileWords per tile
-  std::uint32_t* touched;  // kTileWords per tile
-  float* edited;           // one per token
+  // Present under `ScratchNeeds::edits`, and all but the last two under `bans`.
+  float* tile_max;          // one per tile
+  std::uint32_t* stale;     // one per tile
+  std::uint32_t* allowed;   // kTileWords per tile
+  std::uint32_t* touched;   // kTileWords per tile
+  std::uint32_t* repeated;  // kTileWords per tile, for a shard's part of `Row::repeated`
+  float* edited;            // one per token
   // Present under `ScratchNeeds::long_lists`; one per token.
   Key* long_list;
   std::uint32_t* match_lengths;  // may share its memory with `long_list`
@@ -35,7 +36,8 @@ struct Scratch {
 struct Summary {
   const float* tile_max;
   int num_nans;
-  // Null, or the maxima of the tokens that the row's grammar mask and the request's list allow.
+  // Null, or the maxima of the tokens that the row's grammar mask and the request's list allow,
+  // under `Plan::lowers_prompt` with the prompt's repetition penalty.
   const float* masked_tile_max = nullptr;
 };
 
@@ -73,40 +75,53 @@ struct ListedCut {
   int listed;
 };
 
+// A narrow band that holds top-p's cut in a whole row.
+struct CutBracket {
+  Band band;
+  Mass above;
+  Mass inside;
+  int most_tokens;  // in the band and above it, roughly
+};
+
 // What a team that samples has besides its loops. A band that is passed to these is never empty,
 // though it may hold no token.
 template <class T>
-concept SamplingTeam = requires(T team, const Row& row, const Band& band, const Scale& scale,
-                                const Draw& draw, const Ranking& ranking, Key* keys, int n,
-                                float* tile_max, const std::uint32_t* stale) {
-  // How many keys `Scratch::list` and `spare` hold.
-  requires T::kListSize >= 1024;
-  { team.scratch() } -> std::convertible_to<Scratch>;
-  { team.work() } -> std::same_as<RowWork&>;
-  // Finds the tile maxima and counts the NaNs of `row`, which is row n of the job's logits.
-  { team.summarize(row, n) } -> std::same_as<Summary>;
-  // Recomputes tile_max[t] from `row.at` where stale[t] is not 0.
-  team.refresh(row, stale, tile_max);
-  // Sums any term of arithmetic.h over a band.
-  { team.sum_terms(row, band, MassTerm{scale}) } -> std::same_as<Sums<MassTerm>>;
-  { team.extent(row, band) } -> std::same_as<Extent>;
-  // Writes a band's keys, in any order, and returns how many there are; if that is more than n,
-  // any number above n.
-  { team.collect(row, band, keys, n) } -> std::same_as<int>;
-  // The largest of a given key and the `draw.score` of a band's tokens, for any `DrawWith`.
-  { team.draw(row, band, draw, Key{}) } -> std::same_as<Key>;
-  // Finds a cut in a list of at most kListSize keys, which is left unchanged.
-  { team.select(keys, n, ranking, Mass{}) } -> std::same_as<Cut>;
-  // Sorts, largest first. The keys are in `spare` or `long_list`. Sorting the latter may overwrite
-  // `spare`.
-  team.sort(keys, n);
-  // The GPU's fast path, which is not `kGeneral`, has its own cuts and its own draw from a list.
-  requires T::kGeneral || requires {
-    { team.cut_by_count(row, band, scale.top, n, n) } -> std::same_as<ListedCut>;
-    { team.cut_by_mass(row, band, scale, n, 0.5) } -> std::same_as<ListedCut>;
-    { team.draw_listed(n, band, draw) } -> std::same_as<Key>;
-  };
-};
+concept SamplingTeam =
+    requires(T team, const Row& row, const Band& band, const Scale& scale, const Draw& draw,
+             const Ranking& ranking, Key* keys, int n, float* tile_max, const std::uint32_t* stale,
+             std::uint32_t* bitmap) {
+      // How many keys `Scratch::list` and `spare` hold.
+      requires T::kListSize >= 1024;
+      { team.scratch() } -> std::convertible_to<Scratch>;
+      { team.work() } -> std::same_as<RowWork&>;
+      // Finds the tile maxima and counts the NaNs of `row`, which is row n of the job's logits.
+      { team.summarize(row, n) } -> std::same_as<Summary>;
+      // Recomputes tile_max[t] from `row.at` where stale[t] is not 0.
+      team.refresh(row, stale, tile_max);
+      // Sums any term of arithmetic.h over a band.
+      { team.sum_terms(row, band, MassTerm{scale}) } -> std::same_as<Sums<MassTerm>>;
+      { team.extent(row, band) } -> std::same_as<Extent>;
+      // Writes a band's keys, in any order, and returns how many there are; if that is more than n,
+      // any number above n.
+      { team.collect(row, band, keys, n) } -> std::same_as<int>;
+      // Sets the bits of a band's tokens in a cleared bitmap, and returns how many there are.
+      { team.mark(row, band, bitmap) } -> std::same_as<int>;
+      // The largest of a given key and the `draw.score` of a band's tokens, for any `DrawWith`.
+      { team.draw(row, band, draw, Key{}) } -> std::same_as<Key>;
+      // Finds a cut in a list of at most kListSize keys, which is left unchanged.
+      { team.select(keys, n, ranking, Mass{}) } -> std::same_as<Cut>;
+      // Sorts, largest first. The keys are in `spare` or `long_list`. Sorting the latter may
+      // overwrite `spare`.
+      team.sort(keys, n);
+      // The GPU's fast path, which is not `kGeneral`, has its own cuts and its own draw from a
+      // list.
+      requires T::kGeneral || requires {
+        { team.cut_by_count(row, band, scale.top, n, n) } -> std::same_as<ListedCut>;
+        { team.cut_by_mass(row, band, scale, n, 0.5) } -> std::same_as<ListedCut>;
+        { team.list_head(row, scale, 0.5, MassBounds{}) } -> std::same_as<ListedCut>;
+        { team.draw_listed(n, band, draw) } -> std::same_as<Key>;
+      };
+    };
 
 // The loops of a team of one thread. `Tag` keeps each instruction set's copy apart.
 template <class Tag = void>
@@ -218,6 +233,8 @@ struct SerialTeam {
   static bool join() { return true; }
   // What the team knows of a whole row's mass without a pass over it.
   static MassBounds bound_total(const Row& /*row*/, const Scale& /*scale*/) { return {}; }
+  // Null unless `share_total` has found one: see `Plan::binned_total`.
+  static const CutBracket* bracket_of_top_p() { return nullptr; }
 
   // Atomics, for words that several callbacks of one collective call may touch.
   static std::uint32_t load(const std::uint32_t& word) { return word; }
@@ -225,6 +242,7 @@ struct SerialTeam {
   static void set_bits(std::uint32_t& word, std::uint32_t bits) { word |= bits; }
   static void clear_bits(std::uint32_t& word, std::uint32_t bits) { word &= ~bits; }
   static void raise(std::uint32_t& word, std::uint32_t value) { word = greater(word, value); }
+  static void add_to(std::uint64_t& total, std::uint64_t term) { total += term; }
   // These two return the word's old value.
   static std::uint32_t add(std::uint32_t& word, std::uint32_t value) {
     return exchange(word, word + value);

@@ -29,7 +29,7 @@ SAMEDRAW_TEAM_OUTLINE void edit_row(Team& team, const StepJob& job, const Slot& 
   const IdSpan drafts = Team::kParallelRows ? work.drafts : IdSpan{};
   apply_edits({slot, work.state, drafts, job.grammar.row(work.index)},
               Trace{job.trace, work.raw.size}, overlay);
-  const Row edited = overlay.refresh_maxima();
+  const Row edited = overlay.finish();
   team.once([&] { work.edited = edited; });
 }
 
@@ -49,7 +49,7 @@ SAMEDRAW_TEAM void replace_row(Team& team, const float* dense, const Trace& trac
   RowWork& work = team.work();
   Overlay overlay(team, work.raw);
   overlay.replace(dense);
-  const Row edited = overlay.refresh_maxima();
+  const Row edited = overlay.finish();
   team.once([&] { work.edited = edited; });
   trace.record_row(team, Stage::logits_processors, edited);
 }
@@ -80,7 +80,8 @@ SAMEDRAW_TEAM_OUTLINE int draw_in_nucleus(Distribution<Team> kept, const Slot& s
   Nucleus nucleus(kept, filters_at(slot, state).value(Stage::top_p));
   SAMEDRAW_NO_UNROLL
   for (;;) {
-    if (const int token = draw_from(kept, slot, state); nucleus.accept(token)) return token;
+    const int token = draw_from(kept, slot, state);
+    if (kept.team().gave_up() || nucleus.accept(token)) return token;
   }
 }
 
@@ -89,7 +90,7 @@ template <class Team>
 SAMEDRAW_TEAM int draw_token(const Slot& slot, const SlotState& state, const Trace& trace,
                              Distribution<Team>& kept, bool by_rejection = false) {
   kept.drop_finite_if_any_infinite();
-  by_rejection = Team::kGeneral && by_rejection && !kept.scale().infinite();
+  by_rejection = by_rejection && !kept.scale().infinite();
   const Filters& filters = filters_at(slot, state);
   const int count = filters.count - static_cast<int>(by_rejection);
   SAMEDRAW_NO_UNROLL
@@ -101,10 +102,7 @@ SAMEDRAW_TEAM int draw_token(const Slot& slot, const SlotState& state, const Tra
   const int output_length = state.length - slot.prompt_length;
   if (output_length < size_of(slot.forced_ids)) return slot.forced_ids[output_length];
   if (filters.greedy) return kept.first();
-  if constexpr (Team::kGeneral) {
-    if (by_rejection) return draw_in_nucleus(kept, slot, state);
-  }
-  return draw_from(kept, slot, state);
+  return by_rejection ? draw_in_nucleus(kept, slot, state) : draw_from(kept, slot, state);
 }
 
 // `kept` is what the filters left of the edited row. Returns the token.

@@ -35,12 +35,10 @@ SAMEDRAW_TEAM void apply(Rule<Stage::logit_bias>, const EditInput& in, Overlay<T
       [](int /*id*/, float x, float bias) { return x + bias; });
 }
 
-SAMEDRAW_INLINE float penalise(float x, int count, const Penalties& by) {
-  // Divides a positive logit and multiplies a negative one. Adding both terms, of which one is 0,
-  // avoids a branch that would be mispredicted half of the time.
-  x = greater(0.0F, x) / by.repetition + lesser(0.0F, x) * by.repetition;
-  return x - by.frequency * static_cast<float>(count) -
-         by.presence * static_cast<float>(lesser(count, 1));
+// For a token that is counted once or more. `repetition` is 1 if it has had that penalty already.
+SAMEDRAW_INLINE float penalise(float x, int count, float repetition, const Penalties& by) {
+  return with_repetition_penalty(x, repetition) - by.frequency * static_cast<float>(count) -
+         by.presence;
 }
 
 SAMEDRAW_INLINE int occurrences(IdSpan ids, int id) {
@@ -50,30 +48,52 @@ SAMEDRAW_INLINE int occurrences(IdSpan ids, int id) {
   return count;
 }
 
-// `drafts` count as output, though the history's counts do not have them yet.
+// Counted tokens are changed one by one. `drafts` count as output, though the history's counts do
+// not have them yet. The prompt's other tokens are only marked, unless a bias has changed them.
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::penalties>, const EditInput& in, Overlay<Team>& overlay) {
   Team& team = overlay.team();
-  const Slot& slot = in.slot;
-  const SlotState& state = in.state;
+  const Penalties by = in.slot.penalties;
+  const IdSpan biased = in.slot.bias_ids;
   const IdSpan drafts = in.drafts;
-  const std::int32_t* ids = slot.history.counted_ids;
-  const std::int32_t* counts = slot.history.counts;
-  overlay.change_each(
-      state.num_counted, [=](int i) { return ids[i]; }, [=](int i) { return counts[i]; },
-      [=, by = slot.penalties](int id, float x, int count) {
-        return penalise(x, (count >> 1) + (Team::kParallelRows ? occurrences(drafts, id) : 0), by);
-      });
-  for (int d = 0; d < size_of(drafts); ++d) {
-    const int id = drafts[d];
-    if (occurrences(drafts.first(d), id) > 0) continue;
-    if (team.max(state.num_counted, 0, [=](int i) { return static_cast<int>(ids[i] == id); }) != 0)
-      continue;
-    team.once([&] {
-      overlay.change(id,
-                     [&](float x) { return penalise(x, occurrences(drafts, id), slot.penalties); });
+  const IdSpan counted(in.slot.history.counted_ids, in.state.num_counted);
+  const bool has_both = by.prompt != nullptr && !biased.empty();
+  const auto in_prompt = [=](int id) { return (by.prompt[id >> 5] & bit_of(id)) != 0; };
+  if (has_both) {
+    team.for_each(size_of(biased), [&](int i) {
+      if (!in_prompt(biased[i])) return;
+      overlay.change(biased[i], [&](float x) { return with_repetition_penalty(x, by.repetition); });
     });
   }
+  const auto repetition_of = [=](int id) {
+    return has_both && in_prompt(id) && sorted_contains(biased, id) ? 1 : by.repetition;
+  };
+  struct Counted {
+    int count;
+    float repetition;
+  };
+  if (!counted.empty() || !drafts.empty()) {
+    overlay.change_each(
+        size_of(counted), [=](int i) { return counted[i]; },
+        [=, counts = in.slot.history.counts](int i) {
+          return Counted{counts[i], has_both ? repetition_of(counted[i]) : by.repetition};
+        },
+        [=](int id, float x, Counted token) {
+          const int drafted = Team::kParallelRows ? occurrences(drafts, id) : 0;
+          return penalise(x, token.count + drafted, token.repetition, by);
+        });
+  }
+  if (Team::kParallelRows && !drafts.empty()) {
+    team.for_each(size_of(drafts), [&](int d) {
+      const int id = drafts[d];
+      if (occurrences(drafts.first(d), id) > 0) return;
+      if (sorted_contains(biased, id) ? occurrences(counted, id) > 0 : overlay.has_changed(id))
+        return;
+      overlay.change(
+          id, [&](float x) { return penalise(x, occurrences(drafts, id), repetition_of(id), by); });
+    });
+  }
+  if (by.prompt != nullptr) overlay.penalise_unchanged(by.prompt, by.repetition);
 }
 
 template <class Team>
@@ -178,15 +198,23 @@ SAMEDRAW_TEAM void apply(Rule<Stage::min_tokens>, const EditInput& in, Overlay<T
 }
 
 // All edits but the logits processors, which run on the host.
+SAMEDRAW_INLINE constexpr bool is_edit(Stage stage) {
+  return stage > Stage::raw && stage < Stage::logits_processors;
+}
+
 template <class Team>
 SAMEDRAW_TEAM void apply_edits(const EditInput& in, const Trace& trace, Overlay<Team>& overlay) {
-  bool forced = false;
+  // All conditions are read first. On a GPU, each would otherwise wait for its own loads.
+  StageSet due = 0;
+  for_each_stage([&]<Stage kStage>(Rule<kStage> /*rule*/) {
+    if constexpr (is_edit(kStage)) due |= applies(kStage, in) ? set_of(kStage) : 0;
+  });
   for_each_stage([&]<Stage kStage>(Rule<kStage> rule) {
-    if constexpr (kStage > Stage::raw && kStage < Stage::logits_processors) {
-      if (forced || !applies(kStage, in)) return;
+    if constexpr (is_edit(kStage)) {
+      if ((due & set_of(kStage)) == 0) return;
       apply(rule, in, overlay);
-      if (kStage == Stage::position_edits)
-        forced = in.slot.position_edits.forced_at(in.state.length) >= 0;
+      if (kStage == Stage::position_edits && in.slot.position_edits.forced_at(in.state.length) >= 0)
+        due = 0;
       trace.record_row(overlay.team(), kStage, overlay.row());
     }
   });

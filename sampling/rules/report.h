@@ -51,13 +51,25 @@ template <class Team>
 SAMEDRAW_TEAM_OUTLINE void report_kept_set(Distribution<Team> kept, const ReportOptions& report,
                                            const Table& table, Place place) {
   Team& team = kept.team();
-  const int count = report.max_kept > 0 ? kept.count() : 0;
+  if (report.max_kept == 0) return team.once([&] { table.num_kept[place.row] = 0; });
+  std::int32_t* cells = table.kept_ids + place.kept;
+  const auto mark = [&] {
+    team.for_each(report.kept_cells(kept.row().size), [=](int i) { cells[i] = 0; });
+    return team.mark(kept.row(), kept.band(), reinterpret_cast<std::uint32_t*>(cells));
+  };
+  // One pass over the row both counts a set and writes its bitmap.
+  const bool marked = Team::kGeneral && report.kept_bitmaps && !kept.is_listed();
+  const int count = marked ? mark() : kept.count();
   team.once([&] { table.num_kept[place.row] = count; });
-  if (count == 0) return;
-  const std::span<const Key> keys = kept.sorted(lesser(count, report.max_kept));
-  team.for_each(report.max_kept, [&](int i) {
-    table.kept_ids[place.kept + i] = i < std::ssize(keys) ? id_of(keys[i]) : 0;
-  });
+  if (Team::kGeneral && report.is_kept_bitmap(count)) {
+    if (count > report.max_kept) kept.keep_first(report.max_kept);
+    if (count > report.max_kept || !marked) mark();
+    return;
+  }
+  const std::span<const Key> keys =
+      kept.sorted(lesser(count, report.max_kept), count <= report.max_kept);
+  team.for_each(report.kept_cells(kept.row().size),
+                [=](int i) { cells[i] = i < std::ssize(keys) ? id_of(keys[i]) : 0; });
 }
 
 // Columns past the request's own n hold id 0 and -inf.

@@ -136,7 +136,7 @@ SAMEDRAW_TEAM bool read_row(Team& team, const ScoreJob& job, int index, const Gi
   if (Team::kGeneral && given.has_set) {
     Overlay overlay(team, work.raw);
     overlay.keep_only(job.kept.of(index), job.first_id);
-    const Row kept = overlay.refresh_maxima();
+    const Row kept = overlay.finish();
     team.once([&] { work.edited = kept; });
   }
   return true;

@@ -7,9 +7,11 @@
 
 namespace samedraw {
 
-// A count's lowest bit says that the prompt has the token. See `History::counts`.
-inline constexpr int kInPrompt = 1;
-inline constexpr int kOneOccurrence = 2;
+// The first position that the penalties count, in a history of `length` tokens.
+SAMEDRAW_INLINE int first_counted(const Slot& slot, int length) {
+  const int window = slot.penalties.window;
+  return window > 0 ? greater(length - window, 0) : slot.prompt_length;
+}
 
 // Adds `change` occurrences of a token, and returns the new number of counted tokens. A linear
 // search needs no index, and costs less than the pass that the penalties make over these arrays
@@ -22,7 +24,7 @@ SAMEDRAW_TEAM int count_token(Team& team, const History& history, int size, int 
   const int found = team.max(size, -1, [=](int i) { return ids[i] == token ? i : -1; });
   SAMEDRAW_CHECK(found >= 0 || change > 0, "only a counted token leaves the window");
   const int index = found < 0 ? size : found;
-  const int updated = (found < 0 ? 0 : counts[found]) + kOneOccurrence * change;
+  const int updated = (found < 0 ? 0 : counts[found]) + change;
   team.once([&] {
     ids[index] = updated == 0 ? ids[size - 1] : token;
     counts[index] = updated == 0 ? counts[size - 1] : updated;
@@ -35,17 +37,13 @@ SAMEDRAW_TEAM int count_token(Team& team, const History& history, int size, int 
 template <class Team>
 SAMEDRAW_TEAM int recount(Team& team, const Slot& slot, int length, Histogram histogram) {
   const History history = slot.history;
-  const int window = slot.penalties.window;
-  const int first = window > 0 ? greater(length - window, 0) : 0;
-  const int only_flagged = window > 0 ? 0 : slot.prompt_length;
+  const int first = first_counted(slot, length);
   std::uint32_t* bins = histogram.bins;
   std::uint32_t& distinct = bins[histogram.vocab_size];
   team.for_each(histogram.vocab_size + 1, [=](int id) { bins[id] = 0; });
   team.for_each(length - first, [=](int i) {
     const int token = history.tokens[first + i];
-    if (token < 0) return;
-    if (first + i < only_flagged) return Team::set_bits(bins[token], kInPrompt);
-    Team::add(bins[token], kOneOccurrence);
+    if (token >= 0) Team::add(bins[token], 1);
   });
   team.for_each_where(
       histogram.vocab_size, [=](int id) { return bins[id] != 0; },

@@ -9,7 +9,8 @@
 namespace samedraw {
 
 // Which of SGLang's two keys marks the context with this hash.
-SAMEDRAW_INLINE std::uint64_t key_by_coin(const WatermarkKeys& keys, std::uint32_t context) {
+SAMEDRAW_TEAM inline __attribute__((always_inline)) std::uint64_t key_by_coin(
+    const WatermarkKeys& keys, std::uint32_t context) {
   const auto word_at = [&](int i) {
     const std::uint64_t key = i < 2 ? keys.first : keys.second;
     return i < 4 ? static_cast<std::uint32_t>(key >> (i % 2 * 32)) : context;

@@ -18,7 +18,7 @@ template <class Team>
 class Decider {
  public:
   SAMEDRAW_TEAM Decider(Team& team, const ShardRow& at)
-      : team_(team), at_(at), plan_(at.plan()), joined_(team, at), decision_(at.decision()) {}
+      : team_(team), at_(at), plan_(at.plan()), joined_(team, at), decision_(at.decision) {}
 
   SAMEDRAW_TEAM void run() {
     const int ranks = at_.job.ranks;
@@ -33,13 +33,13 @@ class Decider {
       decision_.num_nans = static_cast<int>(num_nans);
     });
     if (fault != Fault::none) return;
-    open_shard(team_, at_, plan_.cut || (plan_.summed_stage && !plan_.raw_stage));
+    open_shard(team_, at_, false, plan_.cut || (plan_.summed_stage && !plan_.raw_stage));
     if (plan_.method == ShardMethod::listed) {
       decide_by_list();
     } else {
       decide_by_frontier(first);
     }
-    const bool has_stage = at_.job.width() > 0 && joined_.in_stage(at_.job.rank);
+    const bool has_stage = at_.columns.count > 0 && joined_.in_stage(at_.job.rank);
     if (plan_.summed_stage && has_stage) sum_stage();
   }
 
@@ -49,16 +49,17 @@ class Decider {
   }
 
   [[nodiscard]] SAMEDRAW_TEAM Fault fault_of(Key first, bool has_nan) const {
-    const auto any = [&](auto test) {
-      return 0 !=
-             team_.max(at_.job.ranks, 0, [&](int rank) { return static_cast<int>(test(rank)); });
-    };
+    constexpr int kFull = 1;
+    constexpr int kDiffers = 2;
     const std::uint32_t own = head(at_.job.rank).state_check;
-    if (any([&](int rank) { return head(rank).state_check != own; })) return Fault::ranks_differ;
+    const int worst = team_.max(at_.job.ranks, 0, [&](int rank) {
+      return greater(head(rank).state_check != own ? kDiffers : 0,
+                     head(rank).frontier_full != 0 ? kFull : 0);
+    });
+    if (worst == kDiffers) return Fault::ranks_differ;
     const bool fails_on_nan = has_nan && at_.slot.fails_on_nan;
     if (first == 0 || fails_on_nan) return why_no_token(raw_top_ == -kInfinity, fails_on_nan);
-    return any([&](int rank) { return head(rank).frontier_full != 0; }) ? Fault::frontier_full
-                                                                        : Fault::none;
+    return worst == kFull ? Fault::frontier_full : Fault::none;
   }
 
   // Returns the token's key in the edited row, unless the token is forced.
@@ -107,6 +108,7 @@ class Decider {
     add_candidate(token);
     settle(kept, 1);
 
+    if (at_.columns.first > 0) return;
     const ReportOptions& report = at_.slot.report;
     const Table& table = at_.job.step.table;
     if (report.max_kept > 0) report_kept_set(kept, report, table, at_.place());
@@ -130,19 +132,15 @@ class Decider {
     while (!band.empty() && (plan_.cut || count_ == 0)) {
       if (count_ == kFrontierRoom)
         return team_.once([&] { decision_.fault = Fault::frontier_full; });
-      const Key winner = team_.max(at_.job.ranks, Key{0}, [&](int rank) {
-        Key best = 0;
-        SAMEDRAW_NO_UNROLL
-        for (int i = 0; i < plan_.keys; ++i) {
-          const Key key = joined_.key(rank, i);
-          if (!band.contains(key)) break;
-          best = greater(best, draw.score(value_of(key), id_of(key), draw.noise.hash(id_of(key))));
-        }
-        return best;
-      });
+      const Key winner =
+          team_.max(at_.job.ranks * plan_.keys, Key{0}, [&, each = plan_.keys](int i) {
+            const Key key = joined_.key(i / each, i % each);
+            if (!band.contains(key)) return Key{0};
+            return draw.score(value_of(key), id_of(key), draw.noise.hash(id_of(key)));
+          });
       band = band.within(add_candidate(id_of(winner)) + 1, band.hi);
     }
-    if (plan_.cut && at_.job.width() > 0 && joined_.is_live(at_.job.rank)) sum_ahead(thresholds);
+    if (count_ > 1 && at_.columns.count > 0 && joined_.is_live(at_.job.rank)) sum_ahead(thresholds);
   }
 
   // For each candidate but the last, which is the row's first token.
@@ -154,8 +152,8 @@ class Decider {
       if (thresholds.top_p >= 1) return Mass{0};
       return total_of(Distribution(team_, row, all.scale(), all.band().within(lo, ~Key{0})));
     };
-    const Mass total = count_ > 1 ? mass_from(0) : 0;
-    team_.once([&] { out.head->before_top_p = total; });
+    const Mass total = mass_from(0);
+    team_.once([&] { Team::add_to(out.head->before_top_p, total); });
     const bool keeps_ties = at_.slot.filters.keep_ties;
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < count_ - 1; ++i) {
@@ -168,8 +166,8 @@ class Decider {
       const int count =
           at_.slot.has(Stage::top_k) ? Distribution(team_, row, all.scale(), counted).count() : 0;
       team_.once([&] {
-        out.candidates[i].mass_ahead = mass;
-        out.candidates[i].count_ahead = count;
+        Team::add_to(out.candidates[i].mass_ahead, mass);
+        Team::add(out.candidates[i].count_ahead, count);
       });
     }
   }
@@ -188,12 +186,14 @@ class Decider {
     } else if (report.entropy || !reports_logits(report)) {
       sums[0] = total_of(stage);
     }
-    team_.once([&] { out.head->stage = sums; });
+    team_.once([&] {
+      for (int n = 0; n < DepthTerm::size; ++n) Team::add_to(out.head->stage[n], sums[n]);
+    });
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < count_; ++i) {
       const float logit = decision_.logits[i];
       const int rank = logit == -kInfinity ? 0 : stage.count(logit);
-      team_.once([&] { out.candidates[i].rank = rank; });
+      team_.once([&] { Team::add(out.candidates[i].rank, rank); });
     }
   }
 
@@ -213,7 +213,7 @@ class Decider {
 template <class Team>
 SAMEDRAW_TEAM Choice finish_row(Team& team, const ShardRow& at) {
   const ShardJob& job = at.job;
-  const Decision& decision = at.decision();
+  const Decision& decision = at.decision;
   if (decision.fault != Fault::none) return {-1, decision.num_nans, decision.fault};
   const auto summed = [&](auto part) {
     return team.sum(job.ranks, [&](int rank) { return part(at.sums_in(job.second.from(rank))); });

@@ -9,14 +9,16 @@ template <class Team>
 class JoinedRow {
  public:
   SAMEDRAW_TEAM JoinedRow(Team& team, const ShardRow& at)
-      : team_(team), at_(at), bans_stop_ids_(0 != team.max(at.job.ranks, 0, [&](int rank) {
+      : team_(team),
+        at_(at),
+        plan_(at.plan()),
+        parts_{nullptr, at.job.first.received + at.summary_offset(), at.job.first.starts},
+        bans_stop_ids_(0 != team.max(at.job.ranks, 0, [&](int rank) {
           const ShardSummary summary = of(rank);
-          return static_cast<int>(summary.keys[0] != 0 && summary.head->only_stop_ids == 0);
+          return static_cast<int>((summary.keys[0] != 0) & (summary.head->only_stop_ids == 0));
         })) {}
 
-  [[nodiscard]] SAMEDRAW_TEAM ShardSummary of(int rank) const {
-    return at_.summary_in(at_.job.first.from(rank));
-  }
+  [[nodiscard]] SAMEDRAW_TEAM ShardSummary of(int rank) const { return {parts_.from(rank), plan_}; }
   [[nodiscard]] SAMEDRAW_TEAM int rank_of(int id) const { return id / at_.job.columns; }
 
   // Whether a shard's edited tokens are in the row. `min_tokens` spares a shard's stop ids if they
@@ -25,7 +27,7 @@ class JoinedRow {
     return !bans_stop_ids_ || of(rank).head->only_stop_ids == 0;
   }
   [[nodiscard]] SAMEDRAW_TEAM bool in_stage(int rank) const {
-    return at_.plan().raw_stage || is_live(rank);
+    return plan_.raw_stage || is_live(rank);
   }
 
   // `key` if it is that of a token in the rank's shard, and otherwise 0.
@@ -35,12 +37,13 @@ class JoinedRow {
     return inside && Band::everything().contains(key) ? key : 0;
   }
   [[nodiscard]] SAMEDRAW_TEAM Key key(int rank, int i) const {
-    return is_live(rank) ? checked(rank, of(rank).keys[i]) : 0;
+    const Key sent = of(rank).keys[i];
+    return sent != 0 && is_live(rank) ? checked(rank, sent) : 0;
   }
 
   // The place of a token among its shard's keys, which must have it.
   [[nodiscard]] SAMEDRAW_TEAM int place_of(int id) const {
-    return team_.max(at_.plan().keys, 0, [=, keys = of(rank_of(id)).keys](int i) {
+    return team_.max(plan_.keys, 0, [=, keys = of(rank_of(id)).keys](int i) {
       return id_of(keys[i]) == id ? i : 0;
     });
   }
@@ -78,6 +81,8 @@ class JoinedRow {
  private:
   Team& team_;
   const ShardRow& at_;
+  ShardPlan plan_;
+  Messages parts_;  // the row's, of the first messages
   bool bans_stop_ids_;
 };
 

@@ -34,12 +34,12 @@ SAMEDRAW_TEAM void pass_drafts_on(Team& team, const ShardJob& job, int index) {
 
 // Every rank sends this, and every rank compares them all, so that all end the request alike.
 template <class Team>
-SAMEDRAW_TEAM void send_check(Team& team, const ShardJob& job, int index) {
-  const int start = job.step.slots.states[job.step.entries[index].slot].length;
-  const std::uint64_t check = state_check(team, job.step, index, start);
-  team.once([&] {
-    *reinterpret_cast<std::uint64_t*>(job.second.sent + job.entries[index].check_at) = check;
-  });
+SAMEDRAW_TEAM void send_check(Team& team, const ShardRequest& request) {
+  const ShardJob& job = request.job;
+  const int start = job.step.slots.states[request.entry.slot].length;
+  const std::uint64_t check = state_check(team, request, start);
+  team.once(
+      [&] { *reinterpret_cast<std::uint64_t*>(job.second.sent + request.shard.check_at) = check; });
 }
 
 template <class Team>
@@ -78,7 +78,7 @@ SAMEDRAW_TEAM void send_results(Team& team, const ShardJob& job, int index, cons
 
 template <class Team>
 SAMEDRAW_TEAM Choice receive_result(Team& team, const ShardRow& at) {
-  const ShardEntry& entry = at.job.entries[at.index];
+  const ShardEntry& entry = at.shard;
   const int vocab_size = at.job.step.slots.vocab_size;
   const auto is_token = [=](int id) { return id >= 0 && id < vocab_size; };
   std::byte* part = at.job.second.from(entry.owner) + entry.second_at + at.row * entry.result_bytes;
@@ -87,9 +87,13 @@ SAMEDRAW_TEAM Choice receive_result(Team& team, const ShardRow& at) {
   bool valid = choice.num_nans >= 0 && (choice.fault != Fault::none || is_token(choice.token));
   for_each_result(at.job.step.table, at.place(), at.slot.report, vocab_size, part,
                   [&](auto column, auto* cells, const auto* sent, int count) {
+                    const bool ids =
+                        column.token_ids &&
+                        !(column.cells == RowCells::kept &&
+                          at.slot.report.is_kept_bitmap(at.job.step.table.num_kept[at.number()]));
                     const int strays = team.max(count, 0, [=](int i) {
                       cells[i] = sent[i];
-                      return static_cast<int>(column.token_ids && !is_token(bits_as<int>(sent[i])));
+                      return static_cast<int>(ids && !is_token(bits_as<int>(sent[i])));
                     });
                     valid = valid && strays == 0;
                   });

@@ -20,46 +20,79 @@ SAMEDRAW_TEAM bool ranks_agree(Team& team, const ShardJob& job) {
 }
 
 template <class Team>
-SAMEDRAW_TEAM Choice run_shard_row(Team& team, const ShardRow& at) {
-  if (at.job.phase == ShardPhase::finish) {
-    if (!ranks_agree(team, at.job)) return {-1, 0, Fault::ranks_differ};
-    return at.plan().method == ShardMethod::owner ? receive_result(team, at) : finish_row(team, at);
-  }
-  at.job.phase == ShardPhase::summarize ? summarize_shard(team, at) : Decider(team, at).run();
+SAMEDRAW_TEAM_OUTLINE Choice finish_shard_row(Team& team, const ShardRow& at) {
+  if (at.row == 0 && !ranks_agree(team, at.job)) return {-1, 0, Fault::ranks_differ};
+  return at.plan().method == ShardMethod::owner ? receive_result(team, at) : finish_row(team, at);
+}
+
+template <ShardPhase kPhase, class Team>
+SAMEDRAW_TEAM_OUTLINE Choice run_shard_row(Team& team, const ShardRow& at) {
+  if constexpr (kPhase == ShardPhase::finish) return finish_shard_row(team, at);
+  if constexpr (kPhase == ShardPhase::summarize) summarize_shard(team, at);
+  if constexpr (kPhase == ShardPhase::sum) Decider(team, at).run();
   return {};
 }
 
-// The first two phases take each draft as accepted, since only then is the next row used, and put
-// the request back as it was. The last verifies the drafts as any step does.
+// Clears some of an entry's rows in both messages. The second phase adds to what it finds there.
+template <class Team>
+SAMEDRAW_TEAM void clear_messages(Team& team, const ShardRequest& request, int first, int rows) {
+  const ShardJob& job = request.job;
+  const ShardEntry& shard = request.shard;
+  const std::int64_t summary = shard.plan.summary_bytes();
+  const std::int64_t sums = shard.plan.sums_bytes();
+  clear_words(team, job.first.sent + shard.first_at + first * summary, rows * summary);
+  if (sums > 0) clear_words(team, job.second.sent + shard.second_at + first * sums, rows * sums);
+}
+
+// The work for a job's first entry includes this.
+template <ShardPhase kPhase, class Team>
+SAMEDRAW_TEAM void write_message_head(Team& team, const ShardJob& job) {
+  if (kPhase == ShardPhase::finish) return;
+  std::byte* message = kPhase == ShardPhase::summarize ? job.first.sent : job.second.sent;
+  team.once([&] { reinterpret_cast<MessageHead*>(message)->arguments = job.arguments; });
+}
+
+// The rows of a request in turn. The first two phases take each draft as accepted, since only then
+// is the next row used, and put the request back as it was. The last verifies the drafts as any
+// step does.
+template <ShardPhase kPhase, class Team>
+SAMEDRAW_TEAM void run_rows_in_turn(Team& team, const ShardRequest& request,
+                                    const SlotState& state) {
+  const ShardJob& job = request.job;
+  if (kPhase != ShardPhase::finish && request.shard.plan.method == ShardMethod::owner) {
+    if (kPhase == ShardPhase::sum) send_check(team, request);
+    if (request.shard.owner != job.rank) return;
+    return kPhase == ShardPhase::summarize ? pass_drafts_on(team, job, request.index)
+                                           : send_results(team, job, request.index, request.slot);
+  }
+  if (kPhase == ShardPhase::summarize)
+    clear_messages(team, request, 0, request.entry.num_drafts + 1);
+  EntryStep rows(team, job.step, request.entry, request.index, Request(team, request.slot, state));
+  SAMEDRAW_NO_UNROLL
+  while (rows.wants_row()) {
+    Decision& decision = job.decisions[request.entry.place.row + rows.verified()];
+    rows.verify(run_shard_row<kPhase>(
+        team, {request, rows.verified(), rows.state(), {}, {0, job.width()}, decision}));
+  }
+  rows.commit();
+}
+
+template <ShardPhase kPhase, ShardTeam Team>
+SAMEDRAW_TEAM void run_phase(Team& team, const ShardJob& job, int index) {
+  const Slots& slots = job.step.slots;
+  const Entry& entry = job.step.entries[index];
+  if (index == 0) write_message_head<kPhase>(team, job);
+  if (kPhase == ShardPhase::finish ? skip_if_no_rows(team, job.step, entry, index) : entry.slot < 0)
+    return;
+  run_rows_in_turn<kPhase>(team, {job, index, entry, job.entries[index], slots.slots[entry.slot]},
+                           slots.states[entry.slot]);
+}
+
 template <ShardTeam Team>
 SAMEDRAW_TEAM void run_entry(Team& team, const ShardJob& job, int index) {
-  const StepJob& step = job.step;
-  const Entry& entry = step.entries[index];
-  const ShardEntry& shard = job.entries[index];
-  if (job.phase == ShardPhase::finish) {
-    if (skip_if_no_rows(team, step, entry, index)) return;
-  } else {
-    const bool first = job.phase == ShardPhase::summarize;
-    std::byte* message = first ? job.first.sent : job.second.sent;
-    if (index == 0)
-      team.once([&] { reinterpret_cast<MessageHead*>(message)->arguments = job.arguments; });
-    if (entry.slot < 0) return;
-    if (shard.plan.method == ShardMethod::owner) {
-      if (!first) send_check(team, job, index);
-      if (shard.owner != job.rank) return;
-      return first ? pass_drafts_on(team, job, index)
-                   : send_results(team, job, index, step.slots.slots[entry.slot]);
-    }
-    clear_words(
-        team, message + (first ? shard.first_at : shard.second_at),
-        (entry.num_drafts + 1) * (first ? shard.plan.summary_bytes() : shard.plan.sums_bytes()));
-  }
-  const Slot& slot = step.slots.slots[entry.slot];
-  EntryStep rows(team, step, entry, index, Request(team, slot, step.slots.states[entry.slot]));
-  SAMEDRAW_NO_UNROLL
-  while (rows.wants_row())
-    rows.verify(run_shard_row(team, {job, index, rows.verified(), slot, rows.state()}));
-  rows.commit();
+  if (job.phase == ShardPhase::summarize) return run_phase<ShardPhase::summarize>(team, job, index);
+  if (job.phase == ShardPhase::sum) return run_phase<ShardPhase::sum>(team, job, index);
+  run_phase<ShardPhase::finish>(team, job, index);
 }
 
 }  // namespace samedraw

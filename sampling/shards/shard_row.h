@@ -10,39 +10,57 @@ namespace samedraw {
 // A `SamplingTeam` whose rows start at token `first_id()`. Its edits take the vocabulary's ids, and
 // its draws have the noise of those ids.
 template <class T>
-concept ShardTeam = SamplingTeam<T> && requires(T team, const Row& row, float* tile_max) {
+concept ShardTeam = SamplingTeam<T> && requires(T team) {
   { team.first_id() } -> std::same_as<int>;
-  // Writes the tile maxima, and returns the number of NaNs.
-  { team.summarize_into(row, tile_max) } -> std::same_as<int>;
 };
 
-// Row `row` of entry `index`, and the state that its request has there.
-struct ShardRow {
+// Entry `index` of a job. A GPU points these at its copies in shared memory.
+struct ShardRequest {
   const ShardJob& job;
   int index;
-  int row;
+  const Entry& entry;
+  const ShardEntry& shard;
   const Slot& slot;
-  SlotState state;
+};
 
-  [[nodiscard]] SAMEDRAW_INLINE const Entry& entry() const { return job.step.entries[index]; }
-  [[nodiscard]] SAMEDRAW_INLINE const ShardPlan& plan() const { return job.entries[index].plan; }
+// The columns of a shard that a team works on. Sums over several teams' columns add up as those of
+// several ranks do, so a GPU may split a shard in the second phase.
+struct ShardColumns {
+  int first;  // a multiple of kTileSize
+  int count;
+};
+
+// Row `row` of an entry, and the state that its request has there.
+struct ShardRow : ShardRequest {
+  int row;
+  SlotState state;
+  IdSpan ahead;  // see `RowWork::drafts`
+  ShardColumns columns;
+  // A team that lacks the shard's first columns has a copy of its own, and reports nothing.
+  Decision& decision;
+
+  [[nodiscard]] SAMEDRAW_INLINE const ShardPlan& plan() const { return shard.plan; }
   [[nodiscard]] SAMEDRAW_INLINE int number() const {
-    return static_cast<int>(entry().place.row) + row;
+    return static_cast<int>(entry.place.row) + row;
   }
   [[nodiscard]] SAMEDRAW_INLINE Place place() const {
-    return entry().place.after(row, slot.report, job.step.slots.vocab_size, job.step.table.columns);
+    return entry.place.after(row, slot.report, job.step.slots.vocab_size, job.step.table.columns);
   }
   // The history's length before this step.
   [[nodiscard]] SAMEDRAW_INLINE int start() const { return state.length - row; }
-  [[nodiscard]] SAMEDRAW_INLINE Decision& decision() const { return job.decisions[number()]; }
+  [[nodiscard]] SAMEDRAW_INLINE float* kept_tile_max() const {
+    return job.tile_max + std::int64_t{number()} * job.tile_stride;
+  }
 
   // Its part of a first or a second message.
+  [[nodiscard]] SAMEDRAW_INLINE std::int64_t summary_offset() const {
+    return shard.first_at + row * plan().summary_bytes();
+  }
   [[nodiscard]] SAMEDRAW_INLINE ShardSummary summary_in(std::byte* message) const {
-    return {message + job.entries[index].first_at + row * plan().summary_bytes(), plan()};
+    return {message + summary_offset(), plan()};
   }
   [[nodiscard]] SAMEDRAW_INLINE ShardSums sums_in(std::byte* message) const {
-    return ShardSums(message + job.entries[index].second_at +
-                     std::int64_t{row} * plan().sums_bytes());
+    return ShardSums(message + shard.second_at + std::int64_t{row} * plan().sums_bytes());
   }
 
   // The token that the request must give here, or -1.
@@ -59,15 +77,16 @@ struct ShardRow {
 // request's `length` and its latest tokens before this step, the entry's drafts, and `mask`. A null
 // `mask` counts as one that allows every token. The result is never 0.
 template <class Team>
-SAMEDRAW_TEAM_OUTLINE std::uint32_t state_check(Team& team, const StepJob& step, int index,
-                                                int length, const std::int32_t* mask = nullptr) {
-  const Entry& entry = step.entries[index];
+SAMEDRAW_TEAM_OUTLINE std::uint32_t state_check(Team& team, const ShardRequest& request, int length,
+                                                const std::int32_t* mask = nullptr) {
+  const StepJob& step = request.job.step;
+  const Entry& entry = request.entry;
   const auto checksum = [&](int count, auto word_at) {
     return team.sum(count, [=](int i) { return Noise::premixed_id(word_at(i)) * (2 * i + 1); });
   };
   const int checked = lesser(length, kCheckedTokens);
-  const std::int32_t* tokens = step.slots.slots[entry.slot].history.tokens + (length - checked);
-  const std::int32_t* drafts = entry.num_drafts > 0 ? step.drafts_of(index) : nullptr;
+  const std::int32_t* tokens = request.slot.history.tokens + (length - checked);
+  const std::int32_t* drafts = entry.num_drafts > 0 ? step.drafts_of(request.index) : nullptr;
   std::uint64_t sum = checksum(checked + entry.num_drafts, [=](int i) {
     return i < checked ? tokens[i] : drafts[i - checked];
   });
@@ -80,18 +99,25 @@ SAMEDRAW_TEAM_OUTLINE std::uint32_t state_check(Team& team, const StepJob& step,
   return Noise(sum, length).hash(0) | 1;
 }
 
-// Makes the shard the team's `RowWork`. The first phase reads it for its tile maxima, which the
-// second finds kept.
+// Makes the team's columns its `RowWork`. The first phase reads them for their tile maxima, and
+// keeps those if the second will need them.
 template <class Team>
-SAMEDRAW_TEAM_OUTLINE void open_shard(Team& team, const ShardRow& at, bool edited) {
-  const ShardJob& job = at.job;
-  const StepJob& step = job.step;
-  float* tile_max = job.tile_max + std::int64_t{at.number()} * job.tile_stride;
-  const Row raw{step.logits.row(at.number()), step.logits.dtype, job.width(), tile_max};
-  const bool first_read = job.phase == ShardPhase::summarize && raw.size > 0;
-  const int num_nans = first_read ? team.summarize_into(raw, tile_max) : 0;
-  team.once([&] { team.work() = {at.number(), {tile_max, num_nans}, raw, raw, at.state, {}}; });
-  if (edited && raw.size > 0 && (at.entry().plan.edits || step.grammar.data != nullptr))
+SAMEDRAW_TEAM void open_shard(Team& team, const ShardRow& at, bool first_read, bool edited) {
+  const StepJob& step = at.job.step;
+  const auto* start = static_cast<const std::byte*>(step.logits.row(at.number()));
+  Row raw{start + std::int64_t{at.columns.first} * size_of(step.logits.dtype), step.logits.dtype,
+          at.columns.count};
+  const Summary summary = first_read
+                              ? team.summarize(raw, at.number())
+                              : Summary{at.kept_tile_max() + at.columns.first / kTileSize, 0};
+  raw.tile_max = summary.tile_max;
+  team.once([&] { team.work() = {at.number(), summary, raw, raw, at.state, at.ahead}; });
+  if (first_read && at.plan().sums_bytes() > 0) {
+    team.for_each_read(
+        raw.tiles(), [=](int tile) { return summary.tile_max[tile]; },
+        [kept = at.kept_tile_max()](int tile, float highest) { kept[tile] = highest; });
+  }
+  if (edited && raw.size > 0 && (at.entry.plan.edits || step.grammar.data != nullptr))
     edit_row(team, step, at.slot);
 }
 

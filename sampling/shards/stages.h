@@ -39,7 +39,7 @@ class SummedStage {
         at_(at),
         joined_(team, at),
         row_{nullptr, DType::float32, at.job.step.slots.vocab_size},
-        band_(at.decision().stage_band),
+        band_(at.decision.stage_band),
         chosen_(chosen),
         num_top_(at.plan().top_n > 0 ? joined_.merge(at.plan().top_n, true) : 0) {
     for (int n = 0; n < DepthTerm::size; ++n)
@@ -48,12 +48,12 @@ class SummedStage {
 
   [[nodiscard]] SAMEDRAW_TEAM Team& team() const { return team_; }
   [[nodiscard]] SAMEDRAW_TEAM const Row& row() const { return row_; }
-  [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return at_.decision().stage_scale; }
+  [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return at_.decision.stage_scale; }
   [[nodiscard]] SAMEDRAW_TEAM bool empty() const { return scale().top == -kInfinity; }
 
   [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
     const auto if_kept = [&](float x) { return band_.contains(make_key(x, id)) ? x : -kInfinity; };
-    const Decision& decision = at_.decision();
+    const Decision& decision = at_.decision;
     if (id == id_of(decision.candidates[chosen_])) return if_kept(decision.logits[chosen_]);
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < at_.plan().named; ++i) {

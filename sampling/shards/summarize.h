@@ -5,6 +5,10 @@
 
 namespace samedraw {
 
+// Scores are floats, relative to a top that is not known yet. A winner's is below 32, where
+// rounding moves each by at most 2^-20, so only a token within this of another can overtake it.
+inline constexpr float kNearTie = 0x1p-15F;
+
 // Finds a shard's frontier, and leaves its keys in order in the team's list. Returns how many there
 // are, or `room` + 1 if they do not fit.
 //
@@ -13,14 +17,10 @@ namespace samedraw {
 // matters, so it must score as much as all that were found.
 template <class Team>
 SAMEDRAW_TEAM_OUTLINE int find_frontier(const Distribution<Team>& kept, const ShardRow& at,
-                                        int room) {
-  // Scores are floats, relative to a top that is not known yet. A winner's is below 32, where
-  // rounding moves each by at most 2^-20, so only a token within this of another can overtake it.
-  constexpr float kNearTie = 0x1p-15F;
+                                        bool filtered, int room) {
   Team& team = kept.team();
   const Row& row = kept.row();
   const Draw draw{kept.scale(), at.noise()};
-  const bool filtered = at.slot.filters.count > 1;
   Key* found = team.scratch().list;
   Key* scores = team.scratch().spare;
   const int first = kept.first();
@@ -65,7 +65,7 @@ SAMEDRAW_TEAM_OUTLINE std::span<const Key> first_keys(Team& team, const Row& row
   return {team.scratch().spare, 1};
 }
 
-// The keys that `ShardMethod` describes. Only a frontier may be one longer than the plan's room.
+// The keys that `ShardMethod` describes. Only a frontier may be longer than the plan's room.
 template <class Team>
 SAMEDRAW_TEAM std::span<const Key> candidate_keys(Team& team, const ShardRow& at) {
   const Row& edited = team.work().edited;
@@ -75,7 +75,14 @@ SAMEDRAW_TEAM std::span<const Key> candidate_keys(Team& team, const ShardRow& at
   const Distribution all(team, edited);
   if (all.empty()) return {};
   // The row's top is at least the shard's, so these thresholds drop nothing that the row's keep.
-  const int count = find_frontier(Thresholds(at, all).kept, at, plan.keys);
+  const Distribution<Team> kept = Thresholds(at, all).kept;
+  const bool filtered = at.slot.filters.count > 1;
+  int count = 0;
+  if constexpr (Team::kGeneral) {
+    count = find_frontier(kept, at, filtered, plan.keys);
+  } else {
+    count = team.list_frontier(kept, at.noise(), filtered);
+  }
   return {team.scratch().list, static_cast<std::size_t>(count)};
 }
 
@@ -93,11 +100,10 @@ SAMEDRAW_TEAM void summarize_shard(Team& team, const ShardRow& at) {
   const ShardPlan& plan = at.plan();
   const ShardSummary out = at.summary_in(at.job.first.sent);
   const StepJob& step = at.job.step;
-  const std::uint32_t check =
-      state_check(team, step, at.index, at.start(), step.grammar.row(at.number()));
+  const std::uint32_t check = state_check(team, at, at.start(), step.grammar.row(at.number()));
   SummaryHead head{check, 0, -kInfinity, -kInfinity, 0, 0};
-  if (at.job.width() > 0) {
-    open_shard(team, at, true);
+  if (at.columns.count > 0) {
+    open_shard(team, at, true, true);
     const RowWork& work = team.work();
     const Row& stage = plan.raw_stage ? work.raw : work.edited;
     const auto in_vocab = [first = team.first_id()](Key key) { return key - first; };

@@ -45,7 +45,8 @@ target_compile_options(cuda_parity_tests PRIVATE -O0 -Wno-missing-field-initiali
 samedraw_add_test(cuda_harness_test harness_test.cpp)
 target_link_libraries(cuda_harness_test PRIVATE cuda_harness)
 
-samedraw_add_test(cuda_test backend_test.cpp drafting_test.cpp reading_test.cpp scratch_test.cpp team_test.cpp)
+samedraw_add_test(cuda_test
+  backend_test.cpp drafting_test.cpp reading_test.cpp repetition_test.cpp scratch_test.cpp team_test.cpp)
 target_link_libraries(cuda_test PRIVATE harnessed_host harnessed_kernels cuda_parity_tests)
 target_compile_options(cuda_test PRIVATE -Wno-missing-field-initializers)
 compile_as_kernels(cuda_harness harnessed_kernels cuda_harness_test cuda_test)

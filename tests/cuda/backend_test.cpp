@@ -1,7 +1,9 @@
 // The host's side of the CUDA backend: launches, staging, streams, graphs and errors.
 #include <gmock/gmock.h>
 
+#include <cstdlib>
 #include <numeric>
+#include <thread>
 
 #include "samedraw/dp/outputs.h"
 #include "samedraw/stateless.h"
@@ -178,7 +180,8 @@ TEST_F(CudaBackend, AnOutputOutlivesItsRunnerWithItsWorkStillQueued) {
 TEST_F(CudaBackend, ResultsThatAreKeptHoldNoMemoryButTheirOwn) {
   const RunnerConfig config = Twins::configure(kVocab, kGpu);
   const TestLogits logits(1, kVocab, 0);
-  const SamplingParams params = penalised();
+  SamplingParams params = penalised();
+  params.seed.reset();
   const auto one = [&] { return sample(config, logits.view(), std::array{&params}); };
   one();
   cudaDeviceSynchronize();
@@ -218,7 +221,8 @@ TEST_F(CudaBackend, ListsWaitForTheirOwnStepAndNoLaterOne) {
 TEST_F(CudaBackend, AStepOnItsOwnStreamDoesNotWaitForTheDefaultOne) {
   RunnerConfig config = Twins::configure(kVocab, kGpu);
   config.stream = new_stream();
-  const SamplingParams params = chat();
+  SamplingParams params = chat();
+  params.seed.reset();
   make_backend(kGpu);
   harness::start({}, [] {});
   EXPECT_EQ(1, sample(config, TestLogits(1, kVocab, 0).view(), std::array{&params})
@@ -372,6 +376,37 @@ TEST_F(CudaBackend, AnotherDeviceOfAnOlderKindWorksAndIsNotLeftCurrent) {
   int current = -1;
   cudaGetDevice(&current);
   EXPECT_EQ(0, current);
+}
+
+TEST_F(CudaBackend, DroppingARunnerOnANewThreadOpensNoContextOnAnotherDevice) {
+  settings().devices = 2;
+  counters().contexts = 0;
+  std::optional<Runner> runner(std::in_place, Twins::configure(kVocab, {Device::Kind::cuda, 1}));
+  runner->add_request("a", {}, {});
+  std::thread([&] { runner.reset(); }).join();
+  EXPECT_EQ(1U << 1, counters().contexts);
+}
+
+TEST_F(CudaBackend, ALaunchHasNoMoreBlocksThanSharedMemoryHolds) {
+  const int multiprocessors = settings().multiprocessors;
+  EXPECT_EQ(2 * multiprocessors, load_kernels(multiprocessors).blocks);
+  settings().shared_bytes_per_multiprocessor = 100 << 10;  // as on sm_86, 89 and 120
+  EXPECT_EQ(multiprocessors, load_kernels(multiprocessors).blocks);
+}
+
+TEST_F(CudaBackend, TheEnvironmentCanTurnTheOverlapOfLaunchesOff) {
+  settings().devices = 6;
+  const auto overlaps = [](int device, const char* setting) {
+    setenv("SAMEDRAW_CUDA_OVERLAP", setting, 1);
+    const std::int64_t before = counters().overlapping_launches;
+    const Runner runner(Twins::configure(kVocab, {Device::Kind::cuda, device}));
+    return counters().overlapping_launches > before;
+  };
+  EXPECT_THAT([&] { overlaps(4, "no"); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("must be 0 or 1, got 'no'")));
+  EXPECT_FALSE(overlaps(4, "0"));
+  EXPECT_TRUE(overlaps(5, "1"));
+  unsetenv("SAMEDRAW_CUDA_OVERLAP");
 }
 
 }  // namespace

@@ -56,7 +56,8 @@ TEST_F(ScratchMemory, ComesFromTheCallerAndGoesBackWithTheRunner) {
 }
 
 TEST_F(ScratchMemory, OfSampleAndScoreIsTheCallersToo) {
-  const SamplingParams params = costly();
+  SamplingParams params = costly();
+  params.seed.reset();
   int taken = allocator.blocks_taken;
   const Output out = sample(config, row.view(), std::array{&params});
   EXPECT_GT(allocator.blocks_taken, taken);

@@ -79,7 +79,7 @@ TEST_P(Team, LoopsAgreeWithSerialOnes) {
 }
 
 TEST_P(Team, SortOrdersAnyLength) {
-  for (const int n : {0, 1, 2, 3, 513, kListKeys, kListKeys + 1, 9001}) {
+  for (const int n : {0, 1, 2, 3, 128, 129, 513, kListKeys, kListKeys + 1, 9001}) {
     std::vector<Key> got = keys(n, 50);
     std::vector<Key> want = got;
     std::sort(want.begin(), want.end(), std::greater());
@@ -202,7 +202,7 @@ class TestSummary {
         for (int index = warp_index(); index < strips_for(row.size); index += kWarps) {
           Strip<kType, false> strip(row.data, row.size, index);
           strip.write_noise(noise, arrays);
-          strip.write_maxima(grammar, allowed, Plan{}, arrays);
+          strip.write_maxima({grammar, allowed, nullptr, 1}, Plan{}, arrays);
         }
       });
     };
@@ -265,7 +265,7 @@ TEST_P(Team, SummariesAndRefreshesGiveEachTilesMaximum) {
       stale[tile] = 4;
       want[tile] = test.maxima()[tile];
     }
-    on_block([&] { refresh_tiles(row, stale.data(), tile_max.data()); });
+    on_block([&] { refresh_tiles<Rows::kAny>(row, stale.data(), tile_max.data()); });
     EXPECT_EQ(want, tile_max);
   });
 }
@@ -277,7 +277,7 @@ void check_passes(const Row& row, const Band& band, std::uint64_t seed) {
   }
   std::sort(members.begin(), members.end());
   const auto count = static_cast<int>(members.size());
-  EXPECT_EQ(members.size(), agreed([&] { return count_band(row, band); }));
+  EXPECT_EQ(members.size(), agreed([&] { return count_band(row, band, nullptr); }));
   const auto ends = agreed([&] {
     const Extent extent = band_extent(row, band);
     return std::pair{extent.lowest, extent.highest};

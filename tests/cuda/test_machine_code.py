@@ -70,11 +70,11 @@ def counts_of(options):
 def test_long_passes_are_spread_and_common_requests_take_the_fast_path():
     """Either loss leaves the results as they are, and at least doubles the modelled cycles."""
     most = {
-        "greedy": (5, 8_000),
+        "greedy": (5.5, 7_500),
         "chat": (8, 17_000),
         "plain": (22, 14_000),
-        "nucleus": (17, 20_000),
-        "rollout": (40, 24_000),
+        "nucleus": (17, 17_000),
+        "rollout": (40, 23_000),
     }
     alone, drafted = (counts_of(" ".join(most) + more) for more in ("", " --drafts 3"))
     for name, (instructions, cycles) in most.items():
@@ -86,9 +86,29 @@ def test_long_passes_are_spread_and_common_requests_take_the_fast_path():
 
 
 @pytest.mark.usefixtures("library")
+def test_wide_cuts_long_prompts_and_shards_have_no_cliff():
+    most = {"wide": 21_000, "flat": 56_000, "replay": 78_000}
+    most |= {"presence": 24_000, "repetition": 28_000}
+    for name, counts in counts_of(" ".join(most)).items():
+        assert counts["cycles"] <= most[name], name
+    for name, counts in counts_of("chat rollout --shard --vocab-size 75968").items():
+        assert counts["cycles"] <= 56_000, name
+
+
+@pytest.mark.usefixtures("library")
+def test_counts_take_a_request_of_ones_own():
+    request = '{"frequency_penalty":0.5}'
+    short, long = (
+        counts_of(f"--vocab-size 8192 --params {request} --output-tokens {length}")[request]
+        for length in (1, 4000)
+    )
+    assert short["cycles"] < long["cycles"]
+
+
+@pytest.mark.usefixtures("library")
 def test_a_grammar_costs_no_second_read_by_one_block():
     plain, masked = (counts_of("greedy" + more)["greedy"] for more in ("", " --edits grammar"))
-    assert masked["cycles"] < 2.2 * plain["cycles"]
+    assert masked["cycles"] < 1.7 * plain["cycles"]
 
 
 @pytest.fixture
@@ -105,6 +125,14 @@ def test_summaries_load_nothing_before_the_launch_ahead_of_them_has_ended(kernel
         assert re.search(r"\b(LDG?|ACQBULK|PREEXIT)\b", code)[1] == "ACQBULK"
 
 
+def test_each_launch_ahead_of_the_sampling_fences_before_it_lets_the_next_start(kernel_listings):
+    ahead = re.compile("(summary|watermark|total)_kernel")
+    listings = [code for name, code in kernel_listings.items() if ahead.search(name)]
+    assert len(listings) == 13
+    for code in listings:
+        assert re.search(r"MEMBAR\.\w+\.GPU((?!EXIT|BRA).)*PREEXIT", code, re.S)
+
+
 def test_the_fast_paths_functions_start_in_the_code_that_a_launch_prefetches(kernel_listings):
     (code,) = [code for name, code in kernel_listings.items() if re.search("StepJobELb0", name)]
     for function in "list_tokens", "sort_listed", "draw_from_list":
@@ -112,7 +140,8 @@ def test_the_fast_paths_functions_start_in_the_code_that_a_launch_prefetches(ker
         assert int(start[1], 16) < 64 * 1024, function
 
 
-def test_counting_fails_unless_the_results_are_the_cpus(library):
+def test_counting_fails_unless_the_results_are_the_cpus(library, monkeypatch):
+    monkeypatch.syspath_prepend(COUNTS.parent)
     positions = iter([0, 1])
 
     def prepare(logits, _seed):
@@ -131,6 +160,7 @@ def test_a_real_model_sampled_by_the_machine_code_gives_the_cpus_text():
     assert '" Paris"' in shown
     assert "the sm_90 machine code" in shown
     assert "Tokens and logprobs equal the CPU's" in shown
+    assert "kept sets equal the CPU's, on whole rows and from 2 shards" in shown
 
 
 def test_the_gpu_demo_fails_when_lists_differ_or_requests_fail(monkeypatch):

@@ -27,7 +27,9 @@ def bits(tensors):
 
 
 def run_case(case, device):
-    runner = Runner(case["vocab_size"], device=device, eos_token_ids=case["eos_token_ids"])
+    runner = Runner(
+        case["vocab_size"], device=device, eos_token_ids=case["eos_token_ids"], on_nan="mask"
+    )
     for name, request in case["requests"].items():
         params = SamplingParams(**request["params"])
         runner.add_request(name, request["prompt"], params, request["output"])

@@ -66,8 +66,8 @@ def test_a_pickle_from_the_first_release_still_opens():
 
 
 def test_a_pickle_from_a_later_format_says_to_upgrade():
-    saved = pickle.dumps(saved_step()).replace(b"samedraw output\x01", b"samedraw output\x03")
-    with pytest.raises(ValueError, match=r"has format 3.*upgrade"):
+    saved = pickle.dumps(saved_step()).replace(b"samedraw output\x01", b"samedraw output\x04")
+    with pytest.raises(ValueError, match=r"has format 4.*upgrade"):
         pickle.loads(saved)
 
 

@@ -1,7 +1,7 @@
 // Takes a step of one workload on the AVX2 kernels, for ci/instructions.py to count under
 // callgrind.
 //
-// Usage: workload_step BF16_LOGITS_FILE VOCAB_SIZE [FIELD NUMBER]...
+// Usage: workload_step BF16_LOGITS_FILE VOCAB_SIZE [FIELD VALUE]...
 // Standard input has two lines of token ids for each row: its prompt, and its output.
 #include <fstream>
 #include <iostream>
@@ -13,20 +13,26 @@
 namespace samedraw {
 namespace {
 
-void set_field(SamplingParams& params, const std::string& name, const std::string& number) {
+void set_field(SamplingParams& params, const std::string& name, const std::string& value) {
   bool found = false;
   for_each_field([&](const Field& field, auto member) {
     using T = std::remove_reference_t<decltype(params.*member)>;
     if (name != field.name) return;
     if constexpr (std::is_same_v<T, double>) {
-      params.*member = std::stod(number);
+      params.*member = std::stod(value);
       found = true;
     } else if constexpr (std::is_same_v<T, Int> || std::is_same_v<T, std::optional<Int>>) {
-      params.*member = std::stoll(number);
+      params.*member = std::stoll(value);
+      found = true;
+    } else if constexpr (std::is_same_v<T, bool>) {
+      params.*member = value == "True";
+      found = true;
+    } else if constexpr (std::is_same_v<T, LogprobsMode>) {
+      params.*member = parse_logprobs_mode(value);
       found = true;
     }
   });
-  if (!found) throw std::invalid_argument(name + " is not a numeric field");
+  if (!found) throw std::invalid_argument(name + " is not a number, a flag or a mode");
 }
 
 TokenIds ids_in(const std::string& line) {

@@ -38,6 +38,12 @@ def assert_logprobs(got, token, stage, top_n, named_ids):
     _assert_pairs(got.named, list(named_ids or ()), stage, "named")
 
 
+def _assert_kept(got, best_first, message):
+    """A set of more than 4,096 tokens may come in order of id."""
+    by_id = len(got) > 4096 and (np.diff(got) > 0).all()
+    np.testing.assert_array_equal(got, np.sort(best_first) if by_id else best_first, message)
+
+
 def _assert_agrees(row, band, contenders, token, logprobs):
     p = row.request.p
     assert token in contenders, f"token {token}, expected {contenders}"
@@ -52,8 +58,8 @@ def _assert_agrees(row, band, contenders, token, logprobs):
         assert logprobs.entropy is None
     if p.return_sampling_mask:
         kept = row.kept(band)
-        np.testing.assert_array_equal(logprobs.kept_token_ids, kept[: p.max_kept_tokens], "kept")
-        assert logprobs.kept_overflow == (len(kept) > p.max_kept_tokens)
+        _assert_kept(logprobs.kept_token_ids, kept[: p.max_kept_tokens], "kept")
+        assert logprobs.kept_overflow == (len(kept) > (p.max_kept_tokens or len(kept)))
     else:
         assert logprobs.kept_token_ids is None
 
@@ -64,14 +70,14 @@ def probe_params(row):
         "logprobs_mode": "processed_logits",
         "logprobs": -1,
         "return_sampling_mask": True,
-        "max_kept_tokens": len(row.raw),
+        "max_kept_tokens": None,
     }
 
 
 def _reported_band(row, report):
-    start = int(np.flatnonzero(row.order == report.kept_token_ids[0])[0])
+    start = int(np.flatnonzero(np.isin(row.order, report.kept_token_ids))[0])
     band = Band(start, start + len(report.kept_token_ids), row.band.temperature)
-    np.testing.assert_array_equal(report.kept_token_ids, row.kept(band), "not a band of the order")
+    _assert_kept(report.kept_token_ids, row.kept(band), "not a band of the order")
     if row.request.p.dynatemp_range:
         for token, scaled in report.top:
             if 1e-30 < abs(scaled) < FP32_MAX:

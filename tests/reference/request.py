@@ -29,7 +29,7 @@ DEFAULTS = {
     "trace_decode_token_ids": None,
     "repetition_detection": None,
     "return_sampling_mask": False,
-    "max_kept_tokens": 4096,
+    "max_kept_tokens": None,
     "return_entropy": False,
     "logits_processors": None,
     "penalty_last_n": None,

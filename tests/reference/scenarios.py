@@ -100,7 +100,7 @@ def _controls(rng, vocab_size, common):
         (0.25, {"logprob_token_ids": ids(6)}),
         (0.8, {"logprobs_mode": one(MODES)}),
         (0.3, {"return_entropy": True}),
-        (0.3, {"return_sampling_mask": True, "max_kept_tokens": one([1, 9, 4096, 10000])}),
+        (0.3, {"return_sampling_mask": True, "max_kept_tokens": one([1, 9, None, 10000])}),
         (0.08, {"prompt_logprobs": one([0, 3]), "prompt_logprob_start": one([0, 0, 1, 3])}),
         (0.03, {"prompt_logprobs": 1, "prompt_logprob_token_ids": ids(3)}),
         (0.1, {"thinking_token_budget": one([0, 1, 3, 6])}),

@@ -37,9 +37,7 @@ def report(row, **request):
 
 
 def kept(row, **request):
-    return report(
-        row, return_sampling_mask=True, max_kept_tokens=len(row), **request
-    ).kept_token_ids
+    return report(row, return_sampling_mask=True, **request).kept_token_ids
 
 
 def processed(row, **request):

@@ -63,11 +63,13 @@ def request_cost(vocab_size, length, **fields):
     return real / count, (runner.memory_bytes() - before) / count
 
 
-def test_a_request_takes_memory_for_its_history_and_not_for_the_vocabulary():
-    def cost(vocab_size, length):
-        return request_cost(vocab_size, length, **BUSY)[0]
+def test_a_request_takes_memory_for_its_history_and_at_most_a_bit_a_token_of_the_vocabulary():
+    def cost(vocab_size, length, **fields):
+        return request_cost(vocab_size, length, **BUSY | fields)[0]
 
-    assert cost(VOCAB_SIZE, 100) <= cost(1000, 100) + SLACK / 64
+    unrepeated = {"repetition_penalty": 1}
+    assert cost(VOCAB_SIZE, 100, **unrepeated) <= cost(1000, 100, **unrepeated) + SLACK / 64
+    assert cost(VOCAB_SIZE, 100) <= cost(1000, 100) + VOCAB_SIZE / 8 + SLACK / 64
     assert 4 * 10_000 <= cost(VOCAB_SIZE, 10_000) <= 100 * 10_000
 
 

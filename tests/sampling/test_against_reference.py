@@ -52,7 +52,7 @@ def test_mixed_batches_match_float64(vocab_sizes, repeats, num_steps, share):
 )
 def test_cuts_among_thousands_of_tokens_match_float64(params):
     tally, rng = Tally(), np.random.default_rng(FIRST_SEED)
-    params = params | EVERYTHING | {"max_kept_tokens": 20011, "logprobs_mode": "processed_logprobs"}
+    params = params | EVERYTHING | {"logprobs_mode": "processed_logprobs"}
     for seed, shape in enumerate(SHAPES.values()):
         row = shape(rng, 20011).astype(np.float32)
         check_one(row, options={"on_nan": "mask"}, tally=tally, seed=seed, **params)

@@ -131,8 +131,8 @@ class Attributes:
     end_thinking, such a loop in a think block only closes the block."""
     return_sampling_mask: bool
     """Reports the set of tokens that each token was drawn from."""
-    max_kept_tokens: int
-    """Cuts a reported set to its first so many tokens, and flags it."""
+    max_kept_tokens: int | None
+    """Cuts a reported set to its first so many tokens, and flags it. By default none is cut."""
     return_entropy: bool
     """Reports the entropy, in nats, of the stage that logprobs_mode names."""
     logits_processors: list[LogitsProcessor] | None

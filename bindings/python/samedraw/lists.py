@@ -29,7 +29,7 @@ class TokenLogprobs:
     entropy: float | None = None
     """That stage's entropy in nats, with `return_entropy`."""
     kept_token_ids: list[int] | None = None
-    """The tokens that this one was drawn from, best first."""
+    """The tokens that this one was drawn from, best first. Over 4,096 may be in order of id."""
     kept_overflow: bool = False
     """Whether `kept_token_ids` was cut at `max_kept_tokens`."""
 

@@ -71,7 +71,7 @@ class KeptSets(NamedTuple):
 
 
 class Output:
-    """One step's results. Only `tolists` waits for the device, and later steps change nothing.
+    """One step's results. `tolists` waits for the device, and later steps change nothing.
 
     A step that is given it as `out` takes turns with the threads that read it. Tensors that were
     taken from it earlier share its memory, and that step may overwrite them. A backward pass that
@@ -138,10 +138,26 @@ class Output:
 
     @property
     def kept_tensors(self) -> KeptSets | None:
-        """The kept set of each row with `return_sampling_mask`."""
-        if self._native.array("kept_ids") is None:
+        """The kept set of each row with `return_sampling_mask`.
+
+        On a GPU this waits for the step, to learn the sets' sizes, unless every request's `top_k`
+        or `max_kept_tokens` is 16,384 or less.
+        """
+        cells = self._native.array("kept_ids")
+        if cells is None:
             return None
-        return self._native.read_on_device(self._kept_sets)
+        if cells.is_cuda and not self._native.has_kept_bitmaps():
+            return self._native.read_on_device(self._kept_sets)
+        if cells.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "kept_tensors can be captured in a graph only if every request's top_k or "
+                "max_kept_tokens is 16384 or less"
+            )
+        ids, offsets, overflow = self._native.kept_lists()
+        flags = torch.tensor(overflow, dtype=torch.bool, device="cpu")
+        return KeptSets(
+            ids.to(cells.device), _to_device(offsets, cells.device), flags.to(cells.device)
+        )
 
     def tolists(self) -> Lists:
         """Copy the results to the host, as plain data. It does not wait for later steps."""
@@ -151,8 +167,8 @@ class Output:
         ids, sizes = self._native.array("kept_ids"), self._native.array("num_kept")
         if ids is None:  # Another thread has just overwritten this output.
             return None
-        # Each row has `max_kept_tokens` of room. This compacts them with an index of fixed size,
-        # because a boolean mask would make the host wait for the device.
+        # Each row has room for its longest possible set. This compacts them with an index of fixed
+        # size, because a boolean mask would make the host wait for the device.
         starts = _to_device(self._native.kept_offsets(), ids.device)
         room = starts.diff()
         offsets = torch.cat([starts[:1], torch.minimum(sizes, room).cumsum(0)])

@@ -23,24 +23,48 @@ class C10dCollective final : public SplitCollective {
   [[nodiscard]] int size() const override { return group_->getSize(); }
 
  private:
+  [[nodiscard]] std::string backend() const {
+    return group_->getBackend(options_.device().type())->getBackendName();
+  }
+
   [[nodiscard]] bool is_gloo() const override {
-    return options_.device().is_cpu() &&
-           group_->getBackend(c10::DeviceType::CPU)->getBackendName() == "gloo";
+    return options_.device().is_cpu() && backend() == "gloo";
   }
 
   void exchange(const Split& split) override {
-    std::vector<at::Tensor> runs;
-    runs.reserve(split.sent.size());
-    for (const ByteSpan run : split.sent) runs.push_back(view(run));
+    c10d::AllToAllOptions options;
+    options.asyncOp = false;  // NCCL then runs on the current stream, and returns no work
+    const c10::intrusive_ptr<c10d::Work> work =
+        backend() == "nccl" ? exchange_pieces(split, options) : exchange_joined(split, options);
+    if (work) work->wait();
+  }
+
+  c10::intrusive_ptr<c10d::Work> exchange_pieces(const Split& split,
+                                                 const c10d::AllToAllOptions& options) {
+    std::vector<at::Tensor> sent = views(split.sent_pieces);
+    std::vector<at::Tensor> received = views(split.received_pieces());
+    return group_->alltoall(received, sent, options);
+  }
+
+  c10::intrusive_ptr<c10d::Work> exchange_joined(const Split& split,
+                                                 const c10d::AllToAllOptions& options) {
+    const std::vector<at::Tensor> runs = views(split.sent);
     at::Tensor sent = runs.size() == 1 ? runs[0] : at::cat(runs);
     at::Tensor received = view(split.received);
     std::vector<std::int64_t> sent_bytes = split.sent_bytes;
     std::vector<std::int64_t> received_bytes = split.received_bytes;
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
-    group_->all_to_all_single(received, sent, received_bytes, sent_bytes)->wait();
+    return group_->all_to_all_single(received, sent, received_bytes, sent_bytes, options);
 #else
-    group_->alltoall_base(received, sent, received_bytes, sent_bytes)->wait();
+    return group_->alltoall_base(received, sent, received_bytes, sent_bytes, options);
 #endif
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> views(std::span<const ByteSpan> pieces) const {
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(pieces.size());
+    for (const ByteSpan piece : pieces) tensors.push_back(view(piece));
+    return tensors;
   }
 
   [[nodiscard]] at::Tensor view(ByteSpan bytes) const {

@@ -16,7 +16,7 @@ class SplitCollective : public Collective {
  public:
   void all_to_all(const Transfer& transfer) final {
     const std::span<const std::size_t> bytes = transfer.received_bytes;
-    Split split{runs_of(transfer.sends), {}, {}, {bytes.begin(), bytes.end()}};
+    Split split{runs_of(transfer.sends), {}, {}, {bytes.begin(), bytes.end()}, transfer.sends};
     for (const ByteSpan piece : transfer.sends) split.sent_bytes.push_back(std::ssize(piece));
     std::vector<std::int64_t>& room = split.received_bytes;
     if (!transfer.sizes_unchecked || !is_gloo()) {
@@ -47,6 +47,18 @@ class SplitCollective : public Collective {
     std::vector<std::int64_t> sent_bytes;
     std::span<std::byte> received;
     std::vector<std::int64_t> received_bytes;
+    // The same bytes as `sent`, by rank. NCCL takes these as they are, which saves joining them.
+    std::span<const ByteSpan> sent_pieces;
+
+    [[nodiscard]] std::vector<ByteSpan> received_pieces() const {
+      std::vector<ByteSpan> pieces;
+      const std::byte* next = received.data();
+      for (const std::int64_t size : received_bytes) {
+        pieces.emplace_back(next, static_cast<std::size_t>(size));
+        next += size;
+      }
+      return pieces;
+    }
   };
 
   // Whether the memory is the host's, and Gloo carries it.

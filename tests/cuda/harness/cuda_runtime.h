@@ -45,6 +45,8 @@ enum cudaMemPoolAttr { cudaMemPoolAttrReleaseThreshold };
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
 inline constexpr unsigned cudaStreamNonBlocking = 1;
 inline constexpr unsigned cudaEventDisableTiming = 2;
+inline constexpr unsigned cudaEnableDefault = 0;
+inline constexpr unsigned cudaOccupancyDefault = 0;
 
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
@@ -85,6 +87,9 @@ cudaError_t cudaGetLastError();
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+// Knows cuCtxGetCurrent and cuCtxSetCurrent.
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                             unsigned long long flags);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaDeviceSynchronize();
 
@@ -122,6 +127,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> thread);
 cudaError_t describe_kernel(cudaFuncAttributes* attributes);
 cudaError_t allow_shared_memory(const void* kernel, int bytes);
+int blocks_that_fit(std::size_t shared_bytes);
 }  // namespace harness
 
 template <class Kernel>
@@ -132,6 +138,15 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel* /*kern
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute /*attribute*/, int bytes) {
   return harness::allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, Kernel* /*kernel*/,
+                                                                   int /*threads*/,
+                                                                   std::size_t shared_bytes,
+                                                                   unsigned /*flags*/) {
+  *blocks = harness::blocks_that_fit(shared_bytes);
+  return cudaSuccess;
 }
 
 template <class... Params, class... Args>

@@ -20,6 +20,7 @@ struct Settings {
   Order order = Order::kForward;
   int devices = 1;
   int multiprocessors = 2;
+  std::size_t shared_bytes_per_multiprocessor = 228 << 10;
   int compute_major = 9;  // the kernels were built for 8 and later
   // Off lets a caller that takes the device for a CPU read what is allocated from now on.
   bool hide_device_memory = true;
@@ -30,11 +31,13 @@ struct Settings {
 
 struct Counters {
   std::int64_t launches = 0;
+  std::int64_t overlapping_launches = 0;
   std::int64_t copies = 0;
   std::int64_t allocations = 0;  // and frees, except from a pool
   std::int64_t host_waits = 0;   // calls that could block on the device
   std::int64_t barriers = 0;     // counted once per block
   std::int64_t live_bytes = 0;   // device memory
+  std::uint32_t contexts = 0;    // a bit for each device that was selected
 };
 
 Settings& settings();

@@ -1,8 +1,10 @@
 // Streams, events, graphs and launches. Work waits in its stream until the host waits for it.
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "device.h"
@@ -51,6 +53,22 @@ Runtime& runtime() {
 }
 
 thread_local int current_device = 0;
+// As in CUDA, a thread has no context until it selects a device.
+thread_local bool has_context = false;
+std::array<char, 32> contexts;  // a device's context is the address of its element
+
+int get_context(void** context) {
+  *context = has_context ? &contexts.at(current_device) : nullptr;
+  return 0;
+}
+
+int set_context(void* context) {
+  has_context = context != nullptr;
+  current_device =
+      has_context ? static_cast<int>(static_cast<char*>(context) - contexts.data()) : 0;
+  return 0;
+}
+
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 CUstream_st& resolve(cudaStream_t stream) {
@@ -95,7 +113,7 @@ void reset() {
   runtime().fault.clear();
   runtime().settings = {};
   end_loans();
-  current_device = 0;
+  set_context(nullptr);
 }
 
 std::unique_lock<std::recursive_mutex> lock_runtime() { return std::unique_lock(runtime().mutex); }
@@ -139,6 +157,12 @@ cudaError_t allow_shared_memory(const void* kernel, int bytes) {
   return cudaSuccess;
 }
 
+int blocks_that_fit(std::size_t shared_bytes) {
+  constexpr std::size_t kReservedPerBlock = 1024;
+  return static_cast<int>(settings().shared_bytes_per_multiprocessor /
+                          (shared_bytes + kReservedPerBlock));
+}
+
 cudaError_t launch_grid(const cudaLaunchConfig_t& config, const void* kernel,
                         std::function<void()> grid) {
   const auto lock = lock_runtime();
@@ -153,6 +177,7 @@ cudaError_t launch_grid(const cudaLaunchConfig_t& config, const void* kernel,
     return cudaErrorInvalidConfiguration;
   }
   ++counters().launches;
+  counters().overlapping_launches += config.numAttrs;
   return enqueue(config.stream, std::move(grid));
 }
 
@@ -212,7 +237,18 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= harness::settings().devices) return cudaErrorInvalidDevice;
-  harness::current_device = device;
+  const auto lock = lock_runtime();
+  harness::set_context(&harness::contexts.at(device));
+  harness::counters().contexts |= 1U << device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                             unsigned /*version*/, unsigned long long /*flags*/) {
+  const std::string_view wanted = name;
+  *function = nullptr;
+  if (wanted == "cuCtxGetCurrent") *function = reinterpret_cast<void*>(harness::get_context);
+  if (wanted == "cuCtxSetCurrent") *function = reinterpret_cast<void*>(harness::set_context);
   return cudaSuccess;
 }
 

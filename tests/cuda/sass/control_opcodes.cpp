@@ -59,8 +59,10 @@ Execute call(Decoder& d) {
 
 Execute return_to_caller(Decoder& d) {
   if (!d.take("REL") || !d.take("NODEC")) throw Fault("an unknown kind of return");
+  const Predicate condition = optional_condition(d);
   const auto offset = d.source<Wide>();
-  return jump_by_register(offset, Wide{d.label()} * kInstructionBytes);
+  const Execute jump = jump_by_register(offset, Wide{d.label()} * kInstructionBytes);
+  return [=](Warp& warp, Mask on) { jump(warp, on & warp.holds(condition)); };
 }
 
 Execute branch_by_table(Decoder& d) {

@@ -1,4 +1,6 @@
-// The timing model's results, for Python.
+// The timing model's results for Python, and a way for it to launch other projects' kernels.
+#include <cuda_runtime.h>
+
 #include <sstream>
 
 #include "engine.h"
@@ -56,12 +58,26 @@ void write_launch(std::ostream& out, const Launch& launch, const Profile& profil
            {"resident_blocks", resident_blocks(launch)},
            {"code_bytes", listing.lines.size() * kInstructionBytes},
            {"code_bytes_touched", bytes_of_code_touched(profile)},
+           {"bytes_touched", profile.bytes_touched},
            {"cycles", profile.cycles}}) {
     out << ", \"" << name << "\": " << value;
   }
   out << R"(, "places": [)";
   write_places(out, listing, profile);
   out << "]}";
+}
+
+// Null, or the message of the fault that `call` throws, which is valid until the next one.
+template <class F>
+const char* fault_of(F call) {
+  static std::string message;
+  try {
+    call();
+    return nullptr;
+  } catch (const Fault& fault) {
+    message = fault.what();
+    return message.c_str();
+  }
 }
 
 }  // namespace
@@ -72,6 +88,29 @@ extern "C" {
 // The backend asks once, so this comes before the first runner.
 [[gnu::visibility("default")]] void sass_set_multiprocessors(int count) {
   harness::settings().multiprocessors = count;
+}
+
+// Takes the kernel of this name from a listing of nvdisasm's.
+[[gnu::visibility("default")]] const char* sass_load(const char* listing, const char* name,
+                                                     const sass::Kernel** kernel, int* registers) {
+  return sass::fault_of([&] {
+    sass::load(listing);
+    *kernel = &sass::find_kernel(name);
+    *registers = static_cast<int>((*kernel)->listing.registers);
+  });
+}
+
+// Runs a kernel to its end, on the host's memory.
+[[gnu::visibility("default")]] const char* sass_launch(const sass::Kernel* kernel, unsigned x,
+                                                       unsigned y, unsigned z, unsigned threads,
+                                                       int shared_bytes, void* const* arguments) {
+  return sass::fault_of([&] {
+    harness::settings().hide_device_memory = false;
+    sass::allow_shared_memory(*kernel, shared_bytes);
+    sass::launch(*kernel, {{x, y, z}, {threads, 1, 1}, static_cast<std::size_t>(shared_bytes)},
+                 arguments);
+    if (cudaDeviceSynchronize() != cudaSuccess) throw sass::Fault(harness::fault());
+  });
 }
 
 [[gnu::visibility("default")]] void sass_start_timing() { sass::timed_launches().emplace(); }

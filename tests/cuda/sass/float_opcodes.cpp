@@ -106,9 +106,10 @@ Execute check_division(Decoder& d) {
 }
 
 // MUFU's estimates are not documented bit for bit, so these are the true values. The compiler's
-// code refines either to the correctly rounded result. No other function is known here on purpose:
-// the kernels must not use one.
+// code refines either to the correctly rounded result. Only other projects' kernels use EX2.
 Execute estimate(Decoder& d) {
+  if (d.take("EX2"))
+    return d.apply([](float x) { return canonical(flushed(std::exp2(flushed(x)))); });
   const auto [root, high_word] = d.choose<std::pair<bool, bool>>({{"RCP", {false, false}},
                                                                   {"RSQ", {true, false}},
                                                                   {"RCP64H", {false, true}},

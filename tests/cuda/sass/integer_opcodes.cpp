@@ -211,7 +211,11 @@ Execute min_or_max(Decoder& d) {
     });
   }
   const Word sign = sign_unless_unsigned(d);
-  return d.apply([=](Word a, Word b, bool least) { return extreme(a, b, least, sign); });
+  const Word zeroed = d.take("RELU") ? sign : 0;  // a result with this bit becomes 0
+  return d.apply([=](Word a, Word b, bool least) {
+    const Word chosen = extreme(a, b, least, sign);
+    return (chosen & zeroed) != 0 ? 0 : chosen;
+  });
 }
 
 Execute compare(Decoder& d) {

@@ -13,6 +13,7 @@ enum class Space { kGeneric, kGlobal, kShared, kLocal };
 
 constexpr Cost kCached{Pipe::kMemory, 2, 34};
 constexpr Cost kShared{Pipe::kMemory, 2, 24};
+constexpr Cost kSharedMatrices{Pipe::kMemory, 2, 30, Traffic::kStore, 4};
 constexpr Cost kGlobalAtomic{Pipe::kMemory, 2, 34, Traffic::kUncached};
 constexpr Cost kSharedAtomic{Pipe::kMemory, 2, 40, Traffic::kStore, 2, true};
 
@@ -185,6 +186,24 @@ Execute store(Decoder& d) {
   };
 }
 
+// LDSM and STSM move four matrices of eight 16-byte rows. Lane 8m + r has the address of row r of
+// matrix m, and lane 4r + w has word w of that row in its register m.
+template <bool kLoads>
+Execute move_matrices(Decoder& d) {
+  if (!d.take("16") || !d.take("M88") || !d.take("4"))
+    throw Fault("an unknown or missing modifier");
+  unsigned first = kLoads ? d.register_index(d.next(), 16) : 0;
+  const Memory<Space::kShared> memory(d, 16);
+  if (!kLoads) first = d.register_index(d.next(), 16);
+  return [=](Warp& warp, Mask on) {
+    if (on != kAllLanes) throw Fault("a matrix that only some lanes move");
+    memory.access(warp, on, [&](unsigned lane, std::byte* row) {
+      Word* words = &warp.registers[first + lane / 8][lane % 8 * 4];
+      kLoads ? std::memcpy(words, row, 16) : std::memcpy(row, words, 16);
+    });
+  };
+}
+
 // As in c[0x0][R2+0x210].
 Execute load_constant(Decoder& d) {
   const Width width(d);
@@ -211,6 +230,13 @@ using Update = T (*)(T old, T a, T b);
 
 template <class T>
 Update<T> atomic_update(Decoder& d) {
+  if constexpr (std::is_same_v<T, Wide>) {
+    if (d.take("RN") && d.take("ADD")) {  // of doubles
+      return [](T old, T a, T) {
+        return std::bit_cast<T>(std::bit_cast<double>(old) + std::bit_cast<double>(a));
+      };
+    }
+  }
   return d.choose<Update<T>>({
       {"ADD", [](T old, T a, T) { return static_cast<T>(static_cast<Wide>(old) + a); }},
       {"MIN", [](T old, T a, T) { return std::min(old, a); }},
@@ -262,6 +288,7 @@ template <Space kSpace, bool kHasResult = true>
 Execute atomic(Decoder& d) {
   return d.choose<Execute (*)(Decoder&, bool)>({{"S32", atomic_of<kSpace, std::int32_t>},
                                                 {"64", atomic_of<kSpace, Wide>},
+                                                {"F64", atomic_of<kSpace, Wide>},
                                                 {"S64", atomic_of<kSpace, std::int64_t>}},
                                                atomic_of<kSpace, Word>)(d, kHasResult);
 }
@@ -308,6 +335,8 @@ std::vector<Opcode> memory_opcodes() {
       {"LD", kCached, load<Space::kGeneric>},
       {"LDG", kCached, load<Space::kGlobal>},
       {"LDS", kShared, load<Space::kShared>},
+      {"LDSM", kSharedMatrices, move_matrices<true>},
+      {"STSM", kSharedMatrices, move_matrices<false>},
       {"LDL", kCached, load<Space::kLocal>},
       {"LDC", {Pipe::kControl, 1, 30}, load_constant},
       {"ST", kCached, store<Space::kGeneric>},

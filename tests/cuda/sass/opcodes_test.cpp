@@ -141,6 +141,18 @@ std::vector<Probe> integer_probes() {
            result |= (bytes >> 8 * (t.y >> (32 + 4 * i) & 7) & 255) << 8 * i;
          return result;
        }},
+      {"maximum_and_zero", GIVES(Word(std::max({Int(t.a), Int(t.b), 0})))},
+      {"matrices",
+       [](const Thread& t) {
+         // Row l of memory was stored as row r of matrix m, where 8m + r is 31 - l.
+         const auto stored = [&](std::size_t row, std::size_t word) -> Word {
+           const Thread from = t.peer(32, (31 - row) % 8 * 4 + word);
+           return std::array{from.a, from.b, from.a + 1, from.b + 1}[(31 - row) / 8];
+         };
+         const std::size_t lane = t.i % 32;
+         return Wide{stored(lane, 1)} << 32 |
+                (stored(lane / 4, lane % 4) + 3 * stored(24 + lane / 4, lane % 4));
+       }},
       {"packed_extremes",
        GIVES(per_half(t.a, t.b, [](Word a, Word b) { return std::max(a, b); }) ^
              per_half(t.a, ~t.b, [](Word a, Word b) { return short(a) < short(b) ? a : b; }))},
@@ -150,6 +162,8 @@ std::vector<Probe> integer_probes() {
 std::vector<Probe> float_probes() {
   return {
       {"float_division", GIVES(float_bits(bit_cast<float>(t.a) / bit_cast<float>(t.b)))},
+      {"power_of_two", GIVES(float_bits(std::ldexp(1.0F, Int(t.a) % 100)))},
+      {"double_atomic", GIVES(bit_cast<Wide>(t.a * 0.5 + t.b))},
       {"float_root", GIVES(float_bits(std::sqrt(bit_cast<float>(t.a))))},
       {"double_division", GIVES(bit_cast<Wide>(bit_cast<double>(t.x) / bit_cast<double>(t.y))),
        true},

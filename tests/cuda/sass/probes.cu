@@ -56,6 +56,31 @@ __device__ Wide by_jump_table(Word a, Word b) {
   return result;
 }
 
+// Stores a and b as four matrices whose rows lie in reverse order, and loads them in order.
+__device__ Wide through_matrices(Word a, Word b) {
+  __shared__ uint4 rows[64];
+  const auto row = [&](Word index) {
+    return static_cast<Word>(__cvta_generic_to_shared(rows + index));
+  };
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   row(threadIdx.x ^ 31)),
+               "r"(a), "r"(b), "r"(a + 1), "r"(b + 1)
+               : "memory");
+  __syncwarp();
+  Word got[4];
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(got[0]), "=r"(got[1]), "=r"(got[2]), "=r"(got[3])
+               : "r"(row(threadIdx.x))
+               : "memory");
+  return Wide{rows[threadIdx.x].y} << 32 | (got[0] + 3 * got[3]);
+}
+
+__device__ double after_atomic_sum(Wide* cell, double a, double b) {
+  *cell = bits(a);
+  atomicAdd(reinterpret_cast<double*>(cell), b);
+  return *reinterpret_cast<volatile double*>(cell);
+}
+
 __constant__ short kTable[4] = {-1, 2, -3, 4};
 
 }  // namespace
@@ -78,6 +103,10 @@ PROBE(bit_counts, __popc(a) + 64 * __clzll(x) + 8192 * __ffs(b))
 PROBE(bit_fields, (a & ((1U << b % 32) - 1)) + (as<int>(b << 20) >> 20))
 PROBE(byte_permutation, __byte_perm(a, b, y >> 32))
 PROBE(packed_extremes, __vmaxu2(a, b) ^ __vmins2(a, ~b))
+PROBE(maximum_and_zero, __vimax_s32_relu(a, b))
+PROBE(power_of_two, exp2f(static_cast<float>(as<int>(a) % 100)))
+PROBE(double_atomic, after_atomic_sum(results + i, a * 0.5, b))
+PROBE(matrices, through_matrices(a, b))
 PROBE(float_division, as<float>(a) / as<float>(b))
 PROBE(float_root, sqrtf(as<float>(a)))
 PROBE(double_division, as<double>(x) / as<double>(y))

@@ -79,6 +79,16 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   });
 }
 
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
+                                                                   const void* function,
+                                                                   int threads, size_t shared_bytes,
+                                                                   unsigned /*flags*/) {
+  return with_kernel(function, [&](const sass::Kernel& kernel) {
+    *blocks = static_cast<int>(sass::resident_blocks(
+        {&kernel, {1, 1, 1}, static_cast<unsigned>(threads), shared_bytes, {}}));
+  });
+}
+
 const char* cudaGetErrorString(cudaError_t /*error*/) { return last_error.c_str(); }
 
 cudaError_t cudaGetLastError() {

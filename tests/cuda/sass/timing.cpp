@@ -1,6 +1,7 @@
 #include "timing.h"
 
 #include <algorithm>
+#include <bitset>
 #include <deque>
 #include <limits>
 #include <unordered_map>
@@ -90,7 +91,13 @@ struct Grid {
   std::vector<Control> controls;
   std::size_t blocks_started = 0;
   Profile profile;
+  std::unordered_map<Wide, std::bitset<1024>> sectors{};  // that any block has touched
 
+  void touch(Wide sector) {
+    auto touched = sectors[sector / 1024][sector % 1024];
+    profile.bytes_touched += touched ? 0 : kSectorBytes;
+    touched = true;
+  }
   [[nodiscard]] bool has_blocks_left() const { return blocks_started < launch.num_blocks(); }
 };
 
@@ -181,7 +188,7 @@ class Multiprocessor {
   }
 
   // Gives the time by which global memory has answered.
-  static Cycles access_memory(WarpClock& clock, Traffic traffic, Cycles now) {
+  Cycles access_memory(WarpClock& clock, Traffic traffic, Cycles now) {
     const Warp& warp = *clock.warp;
     auto& sectors = clock.resident->sectors;
     if (traffic == Traffic::kInvalidate) sectors.clear();
@@ -192,7 +199,9 @@ class Multiprocessor {
       const Wide sector = warp.last.addresses[lane] / kSectorBytes;
       if (sector == previous) return;
       previous = sector;
-      const Cycles cached = sectors.try_emplace(sector, now + kGlobalLatency).first->second;
+      const auto [entry, is_new] = sectors.try_emplace(sector, now + kGlobalLatency);
+      if (is_new) grid_.touch(sector);
+      const Cycles cached = entry->second;
       if (traffic == Traffic::kLoad) answered = std::max(answered, cached);
       if (traffic == Traffic::kUncached) answered = now + kGlobalLatency;
     });

@@ -9,7 +9,8 @@ namespace sass {
 using Cycles = std::int64_t;
 
 struct Profile {
-  Cycles cycles = 0;  // of the busiest multiprocessor
+  Cycles cycles = 0;              // of the busiest multiprocessor
+  std::size_t bytes_touched = 0;  // of global memory, in whole sectors
   // For each instruction: how often a warp ran it, and how long the first warp of the block that
   // ended last waited to run it.
   std::vector<std::int64_t> runs;

@@ -21,7 +21,8 @@ def sort_sampler(workload: Workload, rows: int, vocab_size: int, device: str = "
         logprobs = None if params.logprobs is None else x.log_softmax(-1)
         if (penalty := params.repetition_penalty) != 1:
             x = torch.where(seen, torch.where(x > 0, x / penalty, x * penalty), x)
-            x -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        if params.frequency_penalty or params.presence_penalty:
+            x = x - (params.frequency_penalty * counts + params.presence_penalty * (counts > 0))
         if params.temperature == 0:
             return x.argmax(-1)
         x = x / params.temperature
@@ -34,6 +35,8 @@ def sort_sampler(workload: Workload, rows: int, vocab_size: int, device: str = "
             p = ordered.softmax(-1)
             x.scatter_(1, ids, ordered.masked_fill(p.cumsum(-1) - p >= params.top_p, -torch.inf))
         tokens = (x.softmax(-1) / torch.empty_like(x).exponential_()).argmax(-1, keepdim=True)
+        if params.return_sampling_mask:
+            return tokens, x.log_softmax(-1).gather(1, tokens), x > -torch.inf
         if logprobs is None:
             return tokens
         own = logprobs.gather(1, tokens)

@@ -42,6 +42,13 @@ class Workload:
         watermark = Watermark(key=7, scheme=scheme)
         return replace(self, output_length=self.output_length or 512, watermark=watermark)
 
+    def is_penalised(self) -> bool:
+        """Whether the requests have any of the three penalties."""
+        params = self.params
+        return bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+
     def histories(self, rows: int, vocab_size: int) -> list[tuple[list[int], list[int]]]:
         """Return a prompt and an output for each row."""
         generator = torch.Generator().manual_seed(0)
@@ -71,6 +78,10 @@ _CHAT = SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
 _FULL = _CHAT.replace(
     logprobs=5, repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1
 )
+_REPLAY = SamplingParams(top_p=0.97, logprobs_mode="processed_logprobs", return_sampling_mask=True)
+_LONG_CHAT = Workload(
+    SamplingParams(temperature=0.7, top_k=20, top_p=0.8), prompt_length=32_768, output_length=512
+)
 
 WORKLOADS = {
     "greedy": Workload(SamplingParams(temperature=0)),
@@ -81,6 +92,10 @@ WORKLOADS = {
     "rollout": Workload(SamplingParams(logprobs=0)),
     "full": Workload(_FULL, prompt_length=2048, output_length=512),
     "flat": Workload(SamplingParams(temperature=20, top_p=0.5)),
+    "wide": Workload(SamplingParams(top_p=0.95)),
+    "replay": Workload(_REPLAY),
+    "presence": _LONG_CHAT.plus(presence_penalty=1.5),
+    "repetition": _LONG_CHAT.plus(repetition_penalty=1.05),
 }
 
 

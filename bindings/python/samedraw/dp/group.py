@@ -120,9 +120,10 @@ def as_group(group: AnyGroup) -> Group:
     return group if isinstance(group, Group) else Group(group)
 
 
-def has_gloo(group: dist.ProcessGroup) -> bool:
-    """Whether Gloo carries the host's memory. The extension asks."""
-    return group._get_backend(_CPU).name() == "gloo"
+def backend_name(group: dist.ProcessGroup, device: str) -> str:
+    """Return the backend that carries a device's memory, or "" for none. The extension asks."""
+    kind = torch.device(torch.device(device).type)
+    return group._get_backend(kind).name() if kind in group._device_types else ""
 
 
 def _checked(group: object) -> dist.ProcessGroup:

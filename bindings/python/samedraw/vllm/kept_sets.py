@@ -1,7 +1,7 @@
 """Bring a step's kept sets to the host, as vLLM's sampling masks.
 
-A row has room for its request's `top_k`, which may be the whole vocabulary, but most sets are
-short. So only the head of each row is copied at once, and the rest once its size is known.
+A row has room for thousands of ids, but most sets are short. So only the head of each row is
+copied at once, and whole rows only if some set turns out to be longer.
 """
 
 from __future__ import annotations
@@ -24,17 +24,17 @@ class KeptSets:
     """Has the two calls that vLLM makes on its `SamplingMaskTensors`."""
 
     def __init__(self, out: Output, first_rows: list[int] | None) -> None:
-        native = out._native  # `kept_tensors` would compact all of the room, on the device.
-        self._ids: torch.Tensor = native.array("kept_ids")
+        native = self._native = out._native.snapshot()  # `kept_tensors` may wait for the device.
+        ids: torch.Tensor = native.array("kept_ids")
         self._sizes: torch.Tensor = native.array("num_kept")
         self._starts = native.kept_offsets()
         self._first_rows = first_rows
         rooms = np.diff(self._starts)
         self._head_starts = [0, *np.minimum(rooms, HEAD).cumsum().tolist()]
-        self._heads = self._ids
+        self._heads = ids
         if rooms.max() > HEAD:
             rows = pairwise(self._starts)
-            self._heads = torch.cat([self._ids[at : min(end, at + HEAD)] for at, end in rows])
+            self._heads = torch.cat([ids[at : min(end, at + HEAD)] for at, end in rows])
 
     @classmethod
     def of(cls, out: Output, first_rows: list[int] | None) -> KeptSets | None:
@@ -51,20 +51,13 @@ class KeptSets:
     def tolists(self, _num_sampled: Any = None) -> SamplingMaskLists:
         """List each set by id, as vLLM does."""
         heads, sizes = self._heads.numpy(), np.minimum(self._sizes.numpy(), np.diff(self._starts))
-        offsets = np.concatenate(([0], sizes.cumsum()))
-        token_ids = np.empty(offsets[-1], np.int32)
-        for row, (start, end) in enumerate(pairwise(offsets.tolist())):
-            if (size := end - start) <= HEAD:
-                token_ids[start:end] = heads[self._head_starts[row] :][:size]
-            else:
-                token_ids[start:end] = _fetch(self._ids[self._starts[row] :][:size]).numpy()
+        if sizes.max() > HEAD:
+            whole, starts, _ = self._native.kept_lists()
+            token_ids, offsets = whole.numpy(), np.array(starts)
+        else:
+            rows = zip(self._head_starts, sizes.tolist(), strict=False)
+            token_ids = np.concatenate([heads[start : start + size] for start, size in rows])
+            offsets = np.concatenate(([0], sizes.cumsum()))
+        for start, end in pairwise(offsets.tolist()):
             token_ids[start:end].sort()
         return SamplingMaskLists(token_ids, offsets, self._first_rows)
-
-
-def _fetch(ids: torch.Tensor) -> torch.Tensor:
-    """Copy results that are complete, on a stream where the next step is not ahead of them."""
-    if not ids.is_cuda:
-        return ids
-    with torch.cuda.stream(torch.cuda.Stream(ids.device)):  # type: ignore[no-untyped-call]
-        return ids.cpu()
