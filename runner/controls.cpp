@@ -70,4 +70,16 @@ std::string_view control_with_history(const SamplingParams& params, const Runner
   return params.max_tokens && config.stop ? "max_tokens" : "";
 }
 
+std::string_view control_with_prompt(const SamplingParams& params, const RunnerConfig& config) {
+  if (has_penalties(params) && (params.repetition_penalty != 1 || params.penalty_last_n))
+    return "penalties";
+  if (params.min_length > 0) return "min_length";
+  if (params.forced_bos_token_id) return "forced_bos_token_id";
+  if (params.forced_eos_token_id && !params.max_tokens) return "forced_eos_token_id";
+  const StageSet stages = stages_of(params, config) &
+                          (set_of(Stage::dry) | set_of(Stage::no_repeat_ngram) |
+                           set_of(Stage::thinking_params) | set_of(Stage::thinking_token_budget));
+  return stages != 0 ? kStageNames[std::countr_zero(stages)] : "";
+}
+
 }  // namespace samedraw

@@ -19,5 +19,7 @@ StageSet stages_of(const SamplingParams& params, const RunnerConfig& config);
 
 // The name of a control that needs the request's history, or nothing.
 std::string_view control_with_history(const SamplingParams& params, const RunnerConfig& config);
+// The same for its prompt.
+std::string_view control_with_prompt(const SamplingParams& params, const RunnerConfig& config);
 
 }  // namespace samedraw

@@ -21,6 +21,9 @@ struct SampleOptions {
 // One step of new requests named "0", "1" and so on. `params` has one element, or one per row. A
 // row with a seed, its own or `config`'s, needs its position or its history. A position alone is
 // refused if a control needs the history. `config.max_num_reqs` is not used.
+//
+// If one seeded element serves all rows, the first row at each position keeps the seed, and the
+// i-th after it gets `derive_seed(seed, i)`.
 Output sample(RunnerConfig config, const Logits& logits,
               std::span<const SamplingParams* const> params, const SampleOptions& options = {});
 

@@ -143,7 +143,37 @@ def test_sample_refuses_a_position_in_place_of_a_history_that_a_control_reads(fi
         with pytest.raises(ValueError, match=f"row 0 has {name}, so a position is not enough"):
             sample(logits, params, prompts, positions=[50])
     assert sample(logits, params, [PROMPT], positions=[2]).num_sampled == 1
-    assert sample(logits, params, None, [[7]], positions=[50]).num_sampled == 1
+    assert sample(logits, params, [PROMPT], [[7]], positions=[50]).num_sampled == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"min_length": 9},
+        {"forced_bos_token_id": 2},
+        {"repetition_penalty": 2},
+        {"dry_multiplier": 1},
+    ],
+    ids=str,
+)
+def test_sample_refuses_a_position_in_place_of_a_prompt_that_a_control_reads(fields):
+    logits = torch.zeros(1, VOCAB)
+    with pytest.raises(ValueError, match="it needs its prompt_token_ids"):
+        sample(logits, SamplingParams(**fields), None, [[7]], positions=[50])
+    assert (
+        sample(logits, SamplingParams(min_tokens=3), None, [[7]], positions=[50]).num_sampled == 1
+    )
+
+
+def test_one_seed_for_all_rows_is_spread_over_those_at_one_position():
+    params, logits = SamplingParams(seed=1), torch.zeros(400, 4)
+    tokens = sample(logits, params, positions=[0] * 400).sampled_token_ids
+    assert 70 < tokens.flatten().bincount().min() < 100
+    spread = [params.for_completion(i) for i in range(400)]
+    assert tokens.equal(sample(logits, spread, positions=[0] * 400).sampled_token_ids)
+    assert len(sample(logits, [params] * 400, positions=[0] * 400).sampled_token_ids.unique()) == 1
+    apart = [sample(logits, given, positions=range(400)) for given in (params, [params] * 400)]
+    assert apart[0].tolists() == apart[1].tolists()
 
 
 def test_a_position_is_enough_for_controls_that_read_no_history():

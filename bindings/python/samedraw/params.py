@@ -24,7 +24,7 @@ class SamplingParams(Attributes):
     """The parameters of one request, by keyword. None stands for a field's default.
 
     They are checked here, except that `add_request` checks token ids against the vocabulary. An
-    instance never changes: `replace` makes a new one.
+    instance never changes: `replace` makes a new one. Two are equal if their fields' values are.
     """
 
     __slots__ = ("_given", "_native", "fields_set")

@@ -31,7 +31,8 @@ def sample(
 
     Args:
         logits: fp32, bf16 or fp16 `[rows, columns]`.
-        params: For all rows, or for each.
+        params: For each row, or for all. One seed for all is spread over the rows that share a
+            position, as over completions.
         prompt_token_ids: Each row's prompt.
         output_token_ids: Each row's output so far.
         positions: Each row's position, in place of `len(prompt) + len(output) - 1`.
