@@ -118,7 +118,7 @@ SAMEDRAW_TEAM void apply(Rule<Stage::position_edits>, const EditInput& in, Overl
     return mask_all_but(forced, overlay);
   }
   if (length > edits.boosted_after) {
-    const IdSpan endings = in.slot.stopping.ids;
+    const IdSpan endings = in.slot.stopping.ids.first(in.slot.stopping.num_stop_ids);
     const float gain = saturate(power(edits.boost, length - edits.boosted_after) - 1);
     const auto boost = [=](float x) { return x == kInfinity ? x : x + greater(x, -x) * gain; };
     overlay.allow_changes();

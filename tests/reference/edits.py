@@ -80,14 +80,16 @@ def _keep_only(x, ids):
     x[~np.isin(np.arange(len(x)), ids)] = -np.inf
 
 
-def _endings(request):
-    return sorted({*request.options.get("eos_token_ids", ()), *(request.p.stop_token_ids or ())})
+def _endings(request, with_eos=True):
+    eos = request.options.get("eos_token_ids", ()) if with_eos else ()
+    return sorted({*eos, *(request.p.stop_token_ids or ())})
 
 
 def _boost_endings(x, request):
     start, factor = request.p.exponential_decay_length_penalty
     if (beyond := len(request.output) - start) > 0:
-        ids = [token for token in _endings(request) if np.isfinite(x[token])]
+        endings = _endings(request, with_eos=not request.p.ignore_eos)
+        ids = [token for token in endings if np.isfinite(x[token])]
         x[ids] += np.abs(x[ids]) * np.float32(factor**beyond - 1)
 
 

@@ -66,6 +66,11 @@ def test_a_length_penalty_leaves_infinite_logits_alone_and_does_not_overflow_to_
     assert kept([math.inf, 1, 0], exponential_decay_length_penalty=(0, 0.5), **far) == [0]
 
 
+def test_a_length_penalty_does_not_favour_an_eos_that_is_ignored():
+    params = {"exponential_decay_length_penalty": (0, 9), "temperature": 0, "ignore_eos": True}
+    assert decode(start(5, options={"eos_token_ids": [1]}, **params), ROW, 3) == [0, 0, 0]
+
+
 @pytest.mark.parametrize(
     "fields",
     [
