@@ -48,31 +48,31 @@ find_package(Threads REQUIRED)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 add_library(samedraw STATIC
-  runner/assemble.cpp
   runner/checks.cpp
   runner/config.cpp
-  runner/controls.cpp
-  runner/footprint.cpp
-  runner/lists.cpp
   runner/locked_runner.cpp
-  runner/output.cpp
-  runner/packing.cpp
-  runner/padding.cpp
-  runner/params.cpp
-  runner/penalty_counts.cpp
-  runner/processors.cpp
-  runner/proposer.cpp
-  runner/request_table.cpp
+  runner/outputs/assemble.cpp
+  runner/outputs/lists.cpp
+  runner/outputs/output.cpp
+  runner/outputs/packing.cpp
+  runner/outputs/padding.cpp
+  runner/requests/controls.cpp
+  runner/requests/footprint.cpp
+  runner/requests/params.cpp
+  runner/requests/penalty_counts.cpp
+  runner/requests/request_table.cpp
+  runner/requests/seeds.cpp
+  runner/requests/slot_builder.cpp
+  runner/requests/stored_request.cpp
+  runner/requests/watermark.cpp
+  runner/requests/watermark_keys.cpp
   runner/runner.cpp
   runner/scorer.cpp
-  runner/scratch_budget.cpp
-  runner/seeds.cpp
-  runner/slot_builder.cpp
   runner/stateless.cpp
-  runner/stepper.cpp
-  runner/stored_request.cpp
-  runner/watermark.cpp
-  runner/watermark_keys.cpp
+  runner/steps/processors.cpp
+  runner/steps/proposer.cpp
+  runner/steps/scratch_budget.cpp
+  runner/steps/stepper.cpp
   sampling/device/backend.cpp
   sampling/jobs/plan.cpp
   sampling/jobs/shard_plan.cpp

@@ -1,11 +1,11 @@
 // The parts of the extension module samedraw._C. The Python package wraps them.
 #pragma once
 
-#include "bindings/output_handle.h"
-#include "bindings/pinned_storages.h"
-#include "bindings/tensors.h"
-#include "bindings/token_ids.h"
-#include "bindings/values.h"
+#include "bindings/calls/output_handle.h"
+#include "bindings/convert/token_ids.h"
+#include "bindings/convert/values.h"
+#include "bindings/torch/pinned_storages.h"
+#include "bindings/torch/tensors.h"
 
 namespace samedraw::python {
 

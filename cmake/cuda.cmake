@@ -9,8 +9,8 @@ foreach(setting SAMEDRAW_CUDA SAMEDRAW_CUDA_ARCHS)
   endif()
 endforeach()
 
-set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp gpu.cpp marks.cpp queue.cpp self_check.cpp staging.cpp)
-list(TRANSFORM SAMEDRAW_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/sampling/cuda/)
+set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp events.cpp gpu.cpp queue.cpp self_check.cpp staging.cpp)
+list(TRANSFORM SAMEDRAW_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/sampling/cuda/host/)
 
 # Sets `problem` to the reason why the backend cannot be built, if there is one.
 macro(find_cuda problem)
@@ -97,6 +97,6 @@ add_custom_command(
 add_custom_target(samedraw_kernels_cuda DEPENDS ${kernels})
 add_dependencies(samedraw samedraw_kernels_cuda)
 target_sources(samedraw PRIVATE ${kernels} ${SAMEDRAW_CUDA_HOST_SOURCES})
-set_source_files_properties(sampling/cuda/backend.cpp PROPERTIES
+set_source_files_properties(sampling/cuda/host/backend.cpp PROPERTIES
   COMPILE_DEFINITIONS "SAMEDRAW_CUDA_ARCH_LIST=${arch_list}")
 target_link_libraries(samedraw PRIVATE CUDA::cudart_static)

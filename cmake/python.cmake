@@ -25,24 +25,24 @@ find_path(DLPACK_DIR dlpack.h PATHS ${dlpack_package}/include PATH_SUFFIXES dlpa
 
 # These do not link to the library, which would make them wait for nvcc before they compile.
 add_library(samedraw_bindings OBJECT
-  bindings/dp.cpp
-  bindings/libtorch.cpp
-  bindings/lists.cpp
+  bindings/calls/dp.cpp
+  bindings/calls/output.cpp
+  bindings/calls/output_handle.cpp
+  bindings/calls/processors.cpp
+  bindings/calls/runner.cpp
+  bindings/calls/score.cpp
+  bindings/calls/seeds.cpp
+  bindings/calls/stateless.cpp
+  bindings/calls/watermark.cpp
+  bindings/convert/lists.cpp
+  bindings/convert/params.cpp
+  bindings/convert/token_ids.cpp
+  bindings/convert/values.cpp
   bindings/module.cpp
-  bindings/output.cpp
-  bindings/output_handle.cpp
-  bindings/params.cpp
-  bindings/pinned_storages.cpp
-  bindings/process_group.cpp
-  bindings/processors.cpp
-  bindings/runner.cpp
-  bindings/score.cpp
-  bindings/seeds.cpp
-  bindings/stateless.cpp
-  bindings/tensors.cpp
-  bindings/token_ids.cpp
-  bindings/values.cpp
-  bindings/watermark.cpp)
+  bindings/torch/libtorch.cpp
+  bindings/torch/pinned_storages.cpp
+  bindings/torch/process_group.cpp
+  bindings/torch/tensors.cpp)
 target_include_directories(samedraw_bindings SYSTEM PRIVATE ${PYBIND11_DIR}/include ${DLPACK_DIR})
 target_compile_definitions(samedraw_bindings PRIVATE SAMEDRAW_VERSION="${PROJECT_VERSION}")
 target_compile_options(samedraw_bindings PRIVATE $<$<CONFIG:Release>:-O2>)

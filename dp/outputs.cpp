@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "dp/round.h"
-#include "runner/assemble.h"
+#include "dp/group/channel.h"
+#include "runner/outputs/assemble.h"
+#include "runner/outputs/manifest.h"
 
 namespace samedraw::dp {
 namespace {
@@ -156,9 +157,9 @@ std::vector<Output> split(const Output& output, const ReqIdsPerRank& req_ids_per
 }
 
 std::optional<Output> gather(Group& group, const Output& output, std::optional<int> dst) {
-  const std::vector<Payload> payloads = group.exchange("gather", [&](Round& round) {
+  const std::vector<Payload> payloads = group.channel().exchange("gather", [&](Round& round) {
     check_output(output, *group.backend());
-    if (dst) group.check_rank("dst", *dst);
+    if (dst) group.channel().check_rank("dst", *dst);
     const Manifest& manifest = *output.manifest;
     round.agree("dst", dst ? std::to_string(*dst) : "none");
     round.agree("vocab_size", manifest.vocab_size);
@@ -182,8 +183,8 @@ std::optional<Output> gather(Group& group, const Output& output, std::optional<i
 
 Output scatter(Group& group, const Output* output, const ReqIdsPerRank& req_ids_per_rank, int src,
                std::span<const RequestErrors> errors_per_rank) {
-  const std::vector<Payload> payloads = group.exchange("scatter", [&](Round& round) {
-    group.check_rank("src", src);
+  const std::vector<Payload> payloads = group.channel().exchange("scatter", [&](Round& round) {
+    group.channel().check_rank("src", src);
     round.agree("src", src);
     if (group.rank() != src) return;
     if (output == nullptr) refuse("scatter's src has no out to give");
@@ -199,7 +200,7 @@ Output scatter(Group& group, const Output* output, const ReqIdsPerRank& req_ids_
     for (int rank = 0; rank < group.size(); ++rank) round.send(rank, pack(parts[rank]));
   });
   Output part = unpack(payloads[src], group.backend(), output_from(src));
-  part.mark_written();
+  part.record_ready();
   return part;
 }
 

@@ -1,7 +1,7 @@
 // Requests and their parameters as bytes, for ranks of the same version.
 #pragma once
 
-#include "runner/wire.h"
+#include "runner/outputs/wire.h"
 #include "samedraw/dp/merged_batch.h"
 
 namespace samedraw::dp {

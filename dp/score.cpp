@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "dp/header.h"
-#include "dp/round.h"
+#include "dp/group/channel.h"
+#include "dp/group/header.h"
 #include "runner/scorer.h"
 
 namespace samedraw::dp {
@@ -63,7 +63,7 @@ struct Records {
     std::vector<std::size_t> bytes(group.size());
     for (int rank = 0; rank < group.size(); ++rank)
       bytes[rank] = firsts[rank + 1] > firsts[rank] ? view.shard_bytes : 0;
-    buffer = group.all_to_all(
+    buffer = group.channel().all_to_all(
         std::vector<ByteSpan>(group.size(), {buffer.get(), bytes[group.rank()]}), bytes);
     view.data = buffer.get();
     view.shards = group.size() - static_cast<int>(std::count(bytes.begin(), bytes.end(), 0));
@@ -83,7 +83,7 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
   std::optional<Scorer> scorer;
   Records<ScoredTop> tops;
   Records<ScoredSums> sums;
-  const std::vector<Payload> widths = group.exchange("score", [&](Round& round) {
+  const std::vector<Payload> widths = group.channel().exchange("score", [&](Round& round) {
     check_range("the number of columns of logits", columns, 0, INT32_MAX);
     if (config.device != group.backend()->device()) {
       refuse("logits is on ", config.device.name(), ", but the group is on ",
@@ -127,7 +127,7 @@ Scores score(Group& group, const RunnerConfig& config, std::span<const Logits> b
 
 void agree(Group& group, const char* call,
            std::span<const std::pair<std::string, std::string>> values) {
-  group.exchange(call, [&](Round& round) {
+  group.channel().exchange(call, [&](Round& round) {
     for (const auto& [name, value] : values) round.agree(name.c_str(), value);
   });
 }

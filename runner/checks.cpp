@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runner/controls.h"
+#include "runner/requests/controls.h"
 #include "samedraw/limits.h"
 #include "sampling/row/row.h"
 #include "sampling/support/refuse.h"

@@ -1,5 +1,6 @@
 #include "runner/locked_runner.h"
 
+#include "runner/outputs/manifest.h"
 #include "runner/runner_state.h"
 
 namespace samedraw {
@@ -78,7 +79,7 @@ std::shared_ptr<const Batch> LockedRunner::part_of(const Batch& whole,
     Manifest::Entry entry = all.entries[i];
     if (!in_place) {
       entry.place = next;
-      next = next.after(entry.rows, entry.request->ask, all.vocab_size, all.shape.columns);
+      next = next.after(entry.rows, entry.request->report, all.vocab_size, all.shape.columns);
     }
     part->slots.push_back(picked[i] ? whole.slots[i] : -1);
     part->serials.push_back(whole.serials[i]);

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runner/batch.h"
+#include "runner/steps/batch.h"
 #include "sampling/jobs/jobs.h"
 
 namespace samedraw {

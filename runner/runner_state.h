@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
-#include "runner/proposer.h"
-#include "runner/stepper.h"
+#include "runner/steps/proposer.h"
+#include "runner/steps/stepper.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {

@@ -139,7 +139,7 @@ Scorer::Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int c
   job_.whole_vocab_size = config.vocab_size;
   job_.token_ids = on_device(token_ids, there.token_ids);
   job_.temperatures = on_device(temperatures, there.temperatures);
-  job_.report = scores_.ask;
+  job_.report = scores_.report;
   if (options.own_named_ids.empty()) {
     job_.named.ids = on_device<std::int32_t>(options.named_token_ids, false);
   } else {

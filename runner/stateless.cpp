@@ -4,7 +4,8 @@
 #include <unordered_map>
 
 #include "runner/checks.h"
-#include "runner/controls.h"
+#include "runner/outputs/manifest.h"
+#include "runner/requests/controls.h"
 #include "samedraw/limits.h"
 #include "samedraw/seeds.h"
 #include "sampling/jobs/slot.h"

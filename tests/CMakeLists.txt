@@ -51,7 +51,7 @@ set_source_files_properties(runner/golden_test.cpp PROPERTIES
 
 samedraw_add_test(dp_test
   dp/dp_test.cpp dp/nccl_version_test.cpp dp/score_test.cpp dp/shards_test.cpp
-  ../dp/nccl_collective.cpp)
+  ../dp/group/nccl_collective.cpp)
 target_include_directories(dp_test BEFORE PRIVATE dp/fake_nccl)
 target_compile_options(dp_test PRIVATE -Wno-missing-field-initializers)
 if(TARGET samedraw_nccl)

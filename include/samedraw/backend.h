@@ -57,19 +57,20 @@ class Backend {
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
   // An event after all the work queued so far, or null if none can be recorded.
-  virtual Mark mark() noexcept { return {}; }
-  // Downloads memory that was final at `mark`, without waiting for later work.
-  virtual void download_as_of(const Mark& /*mark*/, void* to, const void* from, std::size_t bytes) {
+  virtual Event record_event() noexcept { return {}; }
+  // Downloads memory that was final at `event`, without waiting for later work.
+  virtual void download_as_of(const Event& /*event*/, void* to, const void* from,
+                              std::size_t bytes) {
     download(to, from, bytes);
   }
-  // Marks that together cover the work so far, and the caller's own on the backend's stream, such
+  // Events that together cover the work so far, and the caller's own on the backend's stream, such
   // as a graph's replays. Any thread may call this.
-  virtual std::vector<Mark> marks_so_far() { return {}; }
-  // Orders later calls after `mark`, which may be that of any backend on the device.
-  virtual void wait_for(const Mark& /*mark*/) {}
+  virtual std::vector<Event> events_so_far() { return {}; }
+  // Orders later calls after `event`, which may be that of any backend on the device.
+  virtual void wait_for(const Event& /*event*/) {}
   // Records that the work up to `done` uses `buffer`, which may be any backend's on the device. If
   // the buffer is dropped, its memory is not reused before then.
-  virtual void record_use(const Buffer& /*buffer*/, const Mark& /*done*/) noexcept {}
+  virtual void record_use(const Buffer& /*buffer*/, const Event& /*done*/) noexcept {}
   // Orders later calls after the recorded uses of `buffer`, so that they may overwrite it.
   virtual void wait_for_uses(const Buffer& /*buffer*/) {}
 

@@ -34,8 +34,9 @@ using Buffer = std::shared_ptr<std::byte>;
 // on the stream that is current when it is taken, and to drop with work still queued on that one.
 using Allocator = std::function<Buffer(std::size_t bytes)>;
 
-// A point in a backend's work. Null stands for the end of all its work so far.
-using Mark = std::shared_ptr<void>;
+// A point in a backend's work: on a GPU, a CUDA event. Null stands for the end of all its work so
+// far.
+using Event = std::shared_ptr<void>;
 
 // Lets the CPU backend use the caller's threads.
 struct ThreadPool {

@@ -16,59 +16,16 @@ struct Scores {
   std::shared_ptr<Backend> backend;
   Buffer buffer;
   int vocab_size = 0;
-  ReportOptions ask;  // what was asked for
+  ReportOptions report;  // what was asked for
   TableShape shape;
 
   [[nodiscard]] Table table() const { return shape.at(buffer.get()); }
   // Empty for a row that was not scored. Waits for the device to reach `ready`.
-  [[nodiscard]] std::vector<std::optional<TokenLogprobs>> tolists(const Mark& ready = {}) const;
+  [[nodiscard]] std::vector<std::optional<TokenLogprobs>> tolists(const Event& ready = {}) const;
 };
 
-// What the host knows of a request. Outputs share it, so a change makes a new one.
-struct RequestInfo {
-  std::string id;
-  ReportOptions ask;            // what was asked for
-  std::string processor_error;  // from a logits processor, or from `fail_request`
-  // The scores of the last `prompt_scores->shape.rows` prompt tokens, until they are delivered.
-  std::shared_ptr<const Scores> prompt_scores;
-  int prompt_length = 0;
-};
-
-// Describes an output's memory: first the `Outcomes`, then the `Table`.
-struct Manifest {
-  struct Entry {
-    std::shared_ptr<const RequestInfo> request;  // null for an idle row
-    int rows = 1;
-    Place place;
-  };
-
-  int vocab_size = 0;
-  std::vector<Entry> entries;
-  int max_tokens = 1;
-  TableShape shape;
-  // From `sample`: the ids are only row numbers.
-  bool stateless = false;
-
-  void add(std::shared_ptr<const RequestInfo> request, int rows);
-  // Calls visit(place, what it reports) for each row of logits, idle ones included.
-  template <class F>
-  void for_each_row(F visit) const {
-    for (const Entry& entry : entries) {
-      const ReportOptions report = entry.request ? entry.request->ask : ReportOptions{};
-      for (int row = 0; row < entry.rows; ++row)
-        visit(entry.place.after(row, report, vocab_size, shape.columns), report);
-    }
-  }
-  // Whether some row may store its kept set as a bitmap.
-  [[nodiscard]] bool has_kept_bitmaps() const;
-  // The columns that would hold every top n.
-  [[nodiscard]] int padded_columns() const;
-  [[nodiscard]] std::size_t outcomes_bytes() const;
-  [[nodiscard]] std::size_t bytes() const { return outcomes_bytes() + shape.bytes(); }
-  [[nodiscard]] Outcomes outcomes_at(std::byte* base) const;
-  [[nodiscard]] Table table_at(std::byte* base) const { return shape.at(base + outcomes_bytes()); }
-};
-
+// Defined inside the library.
+struct Manifest;
 struct PaddedCopy;
 std::shared_ptr<PaddedCopy> padded_copy_for(const Manifest* manifest);
 
@@ -79,19 +36,21 @@ struct Output {
   std::shared_ptr<const Manifest> manifest;
   // The event after which the device has written all of it. Null if that is not known, as when a
   // graph writes it.
-  Mark ready = {};
+  Event ready = {};
   // Set if a graph's replays write this output: the most drafts for each request that they can read
   // from a tensor.
   std::optional<std::int64_t> captured_drafts = {};
   // Holds the copy that `table` builds. Null if it needs none.
   std::shared_ptr<PaddedCopy> padded_copy = padded_copy_for(manifest.get());
 
-  [[nodiscard]] Outcomes outcomes() const { return manifest->outcomes_at(buffer.get()); }
+  [[nodiscard]] Outcomes outcomes() const;
+  // The sizes of the arrays of `stored_table`.
+  [[nodiscard]] const TableShape& shape() const;
   // Has every request's top n in its columns. If one was stored flat (see
   // `PrepareOptions::flat_top_n`), this builds a padded copy of them, and waits for the device.
   [[nodiscard]] Table table() const;
   // The table as the step wrote it, where such a top n is in the flat arrays.
-  [[nodiscard]] Table stored_table() const { return manifest->table_at(buffer.get()); }
+  [[nodiscard]] Table stored_table() const;
   // A copy with the tokens, the ranks and every top n in its table, and no other results. It is
   // made on the cudaStream_t `stream` with no wait.
   [[nodiscard]] Output padded(void* stream = nullptr) const;
@@ -106,11 +65,11 @@ struct Output {
   [[nodiscard]] Output as_of(void* stream) const;
 
   // To be called once the backend has queued all that writes the buffer.
-  void mark_written() noexcept;
+  void record_ready() noexcept;
   // Work that reads the results on the device goes between these two. The first orders `reader`
   // after their step. The second keeps their memory from being reused or overwritten before `done`.
   void begin_read(Backend& reader) const;
-  void end_read(const Mark& done) const noexcept;
+  void end_read(const Event& done) const noexcept;
 };
 
 // An output as bytes, which later releases can read too. Waits for the device.

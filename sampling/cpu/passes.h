@@ -194,7 +194,7 @@ SAMEDRAW_PASS inline Extent extent_pass(const Row row, TileRange range, const Ba
   return {lowest(low) + 0.0F, highest(high) + 0.0F};
 }
 
-SAMEDRAW_PASS inline int mark_pass(const Row row, const Band band, std::uint32_t* bitmap) {
+SAMEDRAW_PASS inline int bitmap_pass(const Row row, const Band band, std::uint32_t* bitmap) {
   int count = 0;
   for_tiles_in<true>(row, {0, row.tiles()}, band, [&](const auto& tiles) {
     tiles.for_each(tiles.bits, [&](int tile, const auto* values) {

@@ -97,8 +97,8 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     return collect_pass(row, band, keys, room);
   }
 
-  static int mark(const Row& row, const Band& band, std::uint32_t* bitmap) {
-    return mark_pass(row, band, bitmap);
+  static int write_bitmap(const Row& row, const Band& band, std::uint32_t* bitmap) {
+    return bitmap_pass(row, band, bitmap);
   }
 
   template <class N>

@@ -1,9 +1,9 @@
 // The kernels. No block ever waits for another in its own launch.
 #pragma once
 
-#include "sampling/cuda/fast_team.h"
-#include "sampling/cuda/gradient_team.h"
-#include "sampling/cuda/summary.h"
+#include "sampling/cuda/first_read/summary.h"
+#include "sampling/cuda/teams/fast_team.h"
+#include "sampling/cuda/teams/gradient_team.h"
 #include "sampling/device/backend.h"
 #include "sampling/jobs/shard_job.h"
 #include "sampling/rules/pipeline.h"
@@ -180,7 +180,7 @@ SAMEDRAW_DEVICE Choice choose_own_row(Team& team, const StepJob& job) {
   IdSpan ahead;
   if (!is_own_row_reached(job, ahead)) return {};
   const int row = size_of(ahead);
-  if constexpr (Team::kGeneral) {
+  if constexpr (!Team::kFastPath) {
     return choose_token_outlined(team, job, entry, row, memory.slot, memory.state, ahead);
   } else {
     return choose_token(team, job, entry, row, memory.slot, memory.state, ahead);
@@ -243,7 +243,7 @@ SAMEDRAW_OUTLINE void verify_and_commit(Choice choice) {
   while (step.wants_row()) {
     if (has_parallel_rows(entry)) {
       choice = handed_over.read(entry, step.verified());
-    } else if (Team::kGeneral && step.verified() > 0) {
+    } else if (!Team::kFastPath && step.verified() > 0) {
       choice = step.choose();
     }
     step.verify(choice);
@@ -257,11 +257,11 @@ SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
   Team team;
   const TeamMemory& memory = team_memory();
   const Entry& entry = memory.entry;
-  if (Team::kGeneral && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return true;
+  if (!Team::kFastPath && skip_if_no_rows(team, job, entry, memory.assignment.entry)) return true;
   Choice choice = choose_own_row(team, job);
   choice.token = uniform_in_warp(choice.token);
   const bool gave_up = Team::gave_up();
-  if (!Team::kGeneral && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
+  if (Team::kFastPath && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
     commit_untracked(job, choice);
     return true;
   }

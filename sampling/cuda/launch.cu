@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "sampling/cuda/host/status.h"
 #include "sampling/cuda/kernels.h"
 #include "sampling/cuda/shard_kernel.h"
-#include "sampling/cuda/status.h"
 #include "sampling/support/block_layout.h"
 
 namespace samedraw::cuda {

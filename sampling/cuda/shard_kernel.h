@@ -3,7 +3,7 @@
 #pragma once
 
 #include "sampling/cuda/kernels.h"
-#include "sampling/cuda/shard_teams.h"
+#include "sampling/cuda/teams/shard_teams.h"
 #include "sampling/shards/pipeline.h"
 
 namespace samedraw::cuda {

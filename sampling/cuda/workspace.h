@@ -23,7 +23,7 @@ inline constexpr int kMostBlocksPerRow = 8;
 // How many totals the blocks of a row may share. The raw row's comes first, if there is one.
 inline constexpr int kSharedTotals = 2;
 
-// See sampling/cuda/mass_bins.h.
+// See sampling/cuda/teams/mass_bins.h.
 inline constexpr int kMassBins = 1024;
 
 // What the blocks that share a row, or an entry's rows, leave for the last of them to finish. The
@@ -41,7 +41,7 @@ struct alignas(16) PartialResults {
   }
 };
 
-// A strip's part of an estimated total. See sampling/cuda/estimate.h.
+// A strip's part of an estimated total. See sampling/cuda/first_read/estimate.h.
 struct alignas(8) StripMass {
   float sum;
   float exponent;

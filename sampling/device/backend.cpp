@@ -36,7 +36,7 @@ std::shared_ptr<Backend> make_backend(Device device, ThreadPool threads) {
   return make_cpu_backend(std::move(threads));
 }
 
-Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes, const Mark& ready) {
+Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes, const Event& ready) {
   if (backend.on_host()) return buffer;
   Buffer copy = make_cpu_backend()->allocate(bytes);
   if (bytes > 0) backend.download_as_of(ready, copy.get(), buffer.get(), bytes);

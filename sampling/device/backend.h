@@ -22,7 +22,7 @@ class TrimGuard {
 };
 
 // `buffer` itself if the host can read it, and otherwise a copy.
-Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes, const Mark& ready = {});
+Buffer on_host(Backend& backend, const Buffer& buffer, std::size_t bytes, const Event& ready = {});
 
 // Copies host values to a new buffer.
 template <class T>

@@ -137,7 +137,7 @@ class Distribution {
   }
 
   SAMEDRAW_TEAM void keep_first(int count) {
-    if constexpr (Team::kGeneral) {
+    if constexpr (Team::kSelects) {
       take({band_, scale_, false}, count, 0);
     } else {
       cut_at(team_->cut_by_count(*row_, band_, scale_.top, listed_, count));
@@ -156,7 +156,7 @@ class Distribution {
   SAMEDRAW_TEAM void keep_through(Key last) { narrow(band_.within(last, band_.hi)); }
 
   SAMEDRAW_TEAM void keep_mass(double share) {
-    if constexpr (Team::kGeneral) {
+    if constexpr (Team::kSelects) {
       if (const CutBracket* bracket = team_->bracket_of_top_p()) return cut_in(*bracket, share);
       const bool unsummed =
           total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
@@ -170,7 +170,7 @@ class Distribution {
 
   // Drops tokens that a top-p of `share` is sure to drop, if the team can list the rest cheaply.
   SAMEDRAW_TEAM void keep_head(double share, MassBounds total) {
-    if constexpr (!Team::kGeneral) cut_at(team_->list_head(*row_, scale_, share, total));
+    if constexpr (!Team::kSelects) cut_at(team_->list_head(*row_, scale_, share, total));
   }
 
   // Typical-p: keeps `share` of the mass, taking first the tokens whose surprise is nearest the
@@ -208,7 +208,7 @@ class Distribution {
     SAMEDRAW_CHECK(!band_.empty(), "the filters keep at least one token");
     const DrawWith<N> draw{scale_, noise};
     if (listed_ >= 0) {
-      if constexpr (Team::kGeneral) {
+      if constexpr (Team::kSelects) {
         return id_of(draw_in_list(*team_, list(), listed_, band_, draw, Draw::initial_best()));
       } else {
         return id_of(team_->draw_listed(listed_, band_, draw));
@@ -221,8 +221,8 @@ class Distribution {
   // next selection. If the caller knows that there are `no_more`, none has to be selected.
   [[nodiscard]] SAMEDRAW_TEAM std::span<const Key> sorted(int count, bool no_more = false) const {
     Distribution head = *this;
-    if (!Team::kGeneral || !no_more) head.keep_first(count);
-    if constexpr (Team::kGeneral) {
+    if (!Team::kSelects || !no_more) head.keep_first(count);
+    if constexpr (Team::kSelects) {
       const Band band = head.band_;
       SAMEDRAW_CHECK(count <= Team::kListSize || team_->scratch().long_list != nullptr,
                      "a long list has its scratch memory");
@@ -244,7 +244,9 @@ class Distribution {
   }
 
  private:
-  [[nodiscard]] SAMEDRAW_TEAM bool infinite() const { return Team::kGeneral && scale_.infinite(); }
+  [[nodiscard]] SAMEDRAW_TEAM bool infinite() const {
+    return Team::kInfiniteLogits && scale_.infinite();
+  }
   [[nodiscard]] SAMEDRAW_TEAM const Key* list() const {
     SAMEDRAW_CHECK(checksum_of_list() == list_checksum_, "a selection ends the use of older ones");
     return team_->scratch().list;

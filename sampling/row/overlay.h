@@ -35,7 +35,8 @@ class Overlay {
   // See `Summary` for `masked_tile_max`.
   SAMEDRAW_TEAM Overlay(Team& team, const Row& raw, const float* masked_tile_max = nullptr)
       : team_(team), scratch_(team.scratch()), row_(raw), masked_tile_max_(masked_tile_max) {
-    if (!Team::kGeneral) open();  // once, where the fast path would hold a copy for each edit
+    if (!Team::kSpecialisedEdits)
+      open();  // once, where the fast path would hold a copy for each edit
   }
 
   [[nodiscard]] SAMEDRAW_TEAM Team& team() const { return team_; }
@@ -114,7 +115,7 @@ class Overlay {
     });
   }
 
-  // A cleared bitmap for `change_marked`, which lasts until the first ban. Not for a shard.
+  // A cleared bitmap for `change_flagged`, which lasts until the first ban. Not for a shard.
   SAMEDRAW_TEAM std::uint32_t* new_bitmap() {
     allow_changes();
     fill(scratch_.allowed, 0);
@@ -122,10 +123,10 @@ class Overlay {
   }
 
   // Sets each token in the bitmap from `new_bitmap` to edit(its logit). It works 32 tokens at a
-  // time, which pays only when many are marked.
+  // time, which pays only when many are flagged.
   template <class F>
-  SAMEDRAW_TEAM void change_marked(F edit) {
-    if (!Team::kGeneral || row_.dtype != DType::bfloat16 || row_.repeated != nullptr) {
+  SAMEDRAW_TEAM void change_flagged(F edit) {
+    if (!Team::kSpecialisedEdits || row_.dtype != DType::bfloat16 || row_.repeated != nullptr) {
       change_words(edit, [row = row_](int id) { return row.untouched(id, row.stored(id)); });
     } else {
       change_words(edit, [data = static_cast<const std::uint16_t*>(row_.data)](int id) {
@@ -302,22 +303,22 @@ class Overlay {
   template <class F, class Stored>
   SAMEDRAW_TEAM void change_words(F edit, Stored stored) {
     team_.for_each(words_for(row_.size), [=, scratch = scratch_, size = row_.size](int w) {
-      const std::uint32_t marked = scratch.allowed[w];
-      if (marked == 0) return;
+      const std::uint32_t flagged = scratch.allowed[w];
+      if (flagged == 0) return;
       const std::uint32_t touched = scratch.touched[w];
       float* edited = scratch.edited + 32 * w;
       const auto change = [=](int bit) {
         const float old =
             choose_by(touched >> bit & 1, edited[bit], clean_by_bits(stored(32 * w + bit)));
-        edited[bit] = choose_by(marked >> bit & 1, clean_by_bits(edit(old)), old);
+        edited[bit] = choose_by(flagged >> bit & 1, clean_by_bits(edit(old)), old);
       };
-      if (Team::kGeneral && 32 * w + 32 <= size) {
+      if (Team::kSpecialisedEdits && 32 * w + 32 <= size) {
         for (int bit = 0; bit < 32; ++bit) change(bit);
       } else {
         SAMEDRAW_NO_UNROLL
         for (int bit = 0; bit < lesser(32, size - 32 * w); ++bit) change(bit);
       }
-      scratch.touched[w] = touched | marked;
+      scratch.touched[w] = touched | flagged;
       Team::set_bits(scratch.stale[w / kTileWords], 1);
     });
   }
@@ -348,7 +349,7 @@ class Overlay {
     copy_words([=, own = own_words(word)](int w) { return allowed[w] & own(w); }, allowed);
   }
 
-  // Marks each partly banned tile for a rescan. A wholly banned one needs none: its maximum is
+  // Flags each partly banned tile for a rescan. A wholly banned one needs none: its maximum is
   // -inf.
   SAMEDRAW_TEAM void flag_masked_tiles() {
     struct Bits {
@@ -369,7 +370,7 @@ class Overlay {
         });
   }
 
-  // Marks a tile for a rescan if `x`, a token's old or new logit, reaches its maximum. No other
+  // Flags a tile for a rescan if `x`, a token's old or new logit, reaches its maximum. No other
   // edit can move that maximum.
   SAMEDRAW_TEAM void flag_if_stale(int id, float x) const {
     const auto tile = static_cast<unsigned>(id) / kTileSize;

@@ -105,7 +105,7 @@ concept SamplingTeam =
       // any number above n.
       { team.collect(row, band, keys, n) } -> std::same_as<int>;
       // Sets the bits of a band's tokens in a cleared bitmap, and returns how many there are.
-      { team.mark(row, band, bitmap) } -> std::same_as<int>;
+      { team.write_bitmap(row, band, bitmap) } -> std::same_as<int>;
       // The largest of a given key and the `draw.score` of a band's tokens, for any `DrawWith`.
       { team.draw(row, band, draw, Key{}) } -> std::same_as<Key>;
       // Finds a cut in a list of at most kListSize keys, which is left unchanged.
@@ -113,9 +113,9 @@ concept SamplingTeam =
       // Sorts, largest first. The keys are in `spare` or `long_list`. Sorting the latter may
       // overwrite `spare`.
       team.sort(keys, n);
-      // The GPU's fast path, which is not `kGeneral`, has its own cuts and its own draw from a
+      // The GPU's fast path, which lacks `kSelects`, has its own cuts and its own draw from a
       // list.
-      requires T::kGeneral || requires {
+      requires T::kSelects || requires {
         { team.cut_by_count(row, band, scale.top, n, n) } -> std::same_as<ListedCut>;
         { team.cut_by_mass(row, band, scale, n, 0.5) } -> std::same_as<ListedCut>;
         { team.list_head(row, scale, 0.5, MassBounds{}) } -> std::same_as<ListedCut>;
@@ -123,12 +123,28 @@ concept SamplingTeam =
       };
     };
 
+// What a team can do. The GPU's fast path turns each of these off, to keep its code short. It
+// serves only requests with `Plan::common`, and may give up on a row.
+struct AllCapabilities {
+  // Finds a cut in any row. Without this it has its own `cut_by_count`, `cut_by_mass` and draw.
+  static constexpr bool kSelects = true;
+  // Samples a row that has +inf.
+  static constexpr bool kInfiniteLogits = true;
+  // Has the filters that lack `kOnFastPath`, dynamic temperature and `keep_ties`.
+  static constexpr bool kAllFilters = true;
+  // Reports more than `kShortList` tokens of a row.
+  static constexpr bool kLongLists = true;
+  // Scores a token within a kept set, or from a shard.
+  static constexpr bool kPartialScores = true;
+  // Writes rows out in full, for logits processors and for a trace.
+  static constexpr bool kDenseRows = true;
+  // Has several copies of the overlay's loops, each of which is quicker for one case.
+  static constexpr bool kSpecialisedEdits = true;
+};
+
 // The loops of a team of one thread. `Tag` keeps each instruction set's copy apart.
 template <class Tag = void>
-struct SerialTeam {
-  // Whether the team has every feature. One that does not serves only requests with `Plan::common`,
-  // cuts rows by its own `cut_by_count` and `cut_by_mass`, and may give up on a row.
-  static constexpr bool kGeneral = true;
+struct SerialTeam : AllCapabilities {
   static bool gave_up() { return false; }
   // Whether it may be given a request that has a watermark.
   static constexpr bool kWatermarks = true;

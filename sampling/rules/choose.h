@@ -156,7 +156,7 @@ SAMEDRAW_TEAM Choice choose_token(Team& team, const StepJob& job, const Entry& e
   const Trace trace{job.trace, vocab_size};
   trace.record_row(team, Stage::raw, work.raw);
 
-  const bool processed = Team::kGeneral && entry.processed_row >= 0;
+  const bool processed = Team::kDenseRows && entry.processed_row >= 0;
   float* dense =
       processed ? job.processed + (std::int64_t{entry.processed_row} + row) * vocab_size : nullptr;
   if (processed && job.mode != StepMode::edit) {

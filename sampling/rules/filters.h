@@ -68,7 +68,8 @@ struct FilterInput {
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::temperature>, FilterInput in, Distribution<Team>& kept) {
   const Filters& filters = in.filters;
-  kept.set_temperature(Team::kGeneral ? dynamic_temperature(filters, kept) : filters.temperature);
+  kept.set_temperature(Team::kAllFilters ? dynamic_temperature(filters, kept)
+                                         : filters.temperature);
 }
 
 template <class Team>
@@ -105,7 +106,7 @@ SAMEDRAW_TEAM void apply(Rule<Stage::min_p>, FilterInput in, Distribution<Team>&
 
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::top_k>, FilterInput in, Distribution<Team>& kept) {
-  if (Team::kGeneral && in.filters.keep_ties) return kept.keep_first_and_ties(in.filters.top_k);
+  if (Team::kAllFilters && in.filters.keep_ties) return kept.keep_first_and_ties(in.filters.top_k);
   kept.keep_first(in.filters.top_k);
 }
 
@@ -162,7 +163,7 @@ SAMEDRAW_TEAM void apply_filter(Stage stage, const Filters& filters, const Slot&
                                 const SlotState& state, Distribution<Team>& kept) {
   for_each_stage([&]<Stage kStage>(Rule<kStage> rule) {
     if constexpr (kStage >= Stage::temperature &&
-                  (Team::kGeneral || has_trait(kStage, kOnFastPath))) {
+                  (Team::kAllFilters || has_trait(kStage, kOnFastPath))) {
       if (stage == kStage) apply(rule, {filters.value(kStage), filters, slot, state}, kept);
     }
   });

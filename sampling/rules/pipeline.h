@@ -53,7 +53,7 @@ class EntryStep {
     num_nans_ += choice.num_nans;
     if (choice.fault != Fault::none) return request_.fail(choice.fault);
     const int draft = verified_ < entry_.num_drafts ? job_.drafts_of(index_)[verified_] : -1;
-    const bool editing = Team::kGeneral && job_.mode == StepMode::edit;
+    const bool editing = Team::kDenseRows && job_.mode == StepMode::edit;
     const int token = editing ? draft : choice.token;
     more_ = token == draft && is_token(token);
     if (!is_token(token)) return;

@@ -167,7 +167,7 @@ SAMEDRAW_TEAM void apply_dry(Team& team, const Slot& slot, const SlotState& stat
   }
   if (unmatched == nullptr) return;
   team.for_each(size_of(dry.breakers), [&](int i) { unmark(dry.breakers[i]); });
-  overlay.change_marked([loss = dry.multiplier](float x) { return x - loss; });
+  overlay.change_flagged([loss = dry.multiplier](float x) { return x - loss; });
 }
 
 template <class Team>

@@ -53,17 +53,17 @@ SAMEDRAW_TEAM_OUTLINE void report_kept_set(Distribution<Team> kept, const Report
   Team& team = kept.team();
   if (report.max_kept == 0) return team.once([&] { table.num_kept[place.row] = 0; });
   std::int32_t* cells = table.kept_ids + place.kept;
-  const auto mark = [&] {
+  const auto write_bitmap = [&] {
     team.for_each(report.kept_cells(kept.row().size), [=](int i) { cells[i] = 0; });
-    return team.mark(kept.row(), kept.band(), reinterpret_cast<std::uint32_t*>(cells));
+    return team.write_bitmap(kept.row(), kept.band(), reinterpret_cast<std::uint32_t*>(cells));
   };
   // One pass over the row both counts a set and writes its bitmap.
-  const bool marked = Team::kGeneral && report.kept_bitmaps && !kept.is_listed();
-  const int count = marked ? mark() : kept.count();
+  const bool has_bitmap = Team::kLongLists && report.kept_bitmaps && !kept.is_listed();
+  const int count = has_bitmap ? write_bitmap() : kept.count();
   team.once([&] { table.num_kept[place.row] = count; });
-  if (Team::kGeneral && report.is_kept_bitmap(count)) {
+  if (Team::kLongLists && report.is_kept_bitmap(count)) {
     if (count > report.max_kept) kept.keep_first(report.max_kept);
-    if (count > report.max_kept || !marked) mark();
+    if (count > report.max_kept || !has_bitmap) write_bitmap();
     return;
   }
   const std::span<const Key> keys =
@@ -86,7 +86,7 @@ SAMEDRAW_TEAM void report_top(const Tokens<Team>& stage, const Value& value, int
   if (found == top_n || team.gave_up()) return;
   // Too few tokens are finite, so the lowest ids at -inf fill the rest. The first n ids hold enough
   // of them.
-  if (Team::kGeneral && top_n > kShortList) {
+  if (Team::kLongLists && top_n > kShortList) {
     Key* rest = team.scratch().long_list;
     team.sort(rest, team.compact(top_n, rest, [&](int id) {
       return stage.logit(id) == -kInfinity ? make_key(-kInfinity, id) : 0;
@@ -128,13 +128,13 @@ SAMEDRAW_TEAM_OUTLINE void report_others(Tokens<Team> stage, ReportedValue value
   }
   if (const TopCells top(table, place, report); top.count > 0)
     report_top(stage, value, report.top_n, top.count, top.ids, top.values);
-  if (Team::kGeneral && report.has_flat_top(table.columns)) {
+  if (Team::kLongLists && report.has_flat_top(table.columns)) {
     stage.team().for_each(table.columns - 1, [&, first = place.row * table.columns + 1](int i) {
       table.ids[first + i] = 0;
       table.values[first + i] = -kInfinity;
     });
   }
-  if (Team::kGeneral && report.whole_vocab) {
+  if (Team::kLongLists && report.whole_vocab) {
     report_vocab(stage, value, table.vocab_ids + place.vocab, table.vocab_values + place.vocab);
   }
 }
@@ -162,7 +162,7 @@ SAMEDRAW_TEAM Totals report_token(Tokens<Team> stage, int token, const ReportOpt
   const int rank = logit == -kInfinity ? stage.row().size : stage.count(logit);
   const bool has_entropy = report.entropy && !stage.empty();
   const double depth = has_entropy ? stage.mean_depth() : 0;  // first, since it finds the total too
-  if (Team::kGeneral && report.mode != LogprobsMode::raw_logits) {
+  if (Team::kInfiniteLogits && report.mode != LogprobsMode::raw_logits) {
     stage.drop_finite_if_any_infinite();
     logit = stage.logit(token);
   }

@@ -43,7 +43,7 @@ SAMEDRAW_TEAM Given given_for(Team& team, const ScoreJob& job, int index) {
     given.valid = token >= 0 && token < size && is_temperature(temperature) &&
                   are_padded_ids(team, job.named.of(index), job.report.num_named, size);
   }
-  if (Team::kGeneral && job.kept.given()) {
+  if (Team::kPartialScores && job.kept.given()) {
     const IdSpan kept = job.kept.of(index);
     given.has_set = team.sum(size_of(kept), [=](int i) { return kept[i] >= 0; }) > 0;
     if (job.unchecked) {
@@ -133,7 +133,7 @@ template <class Team>
 SAMEDRAW_TEAM bool read_row(Team& team, const ScoreJob& job, int index, const Given& given) {
   RowWork& work = start_row(team, job.logits, index, job.vocab_size);
   if (work.summary.num_nans > 0 && !job.masks_nans) return false;
-  if (Team::kGeneral && given.has_set) {
+  if (Team::kPartialScores && given.has_set) {
     Overlay overlay(team, work.raw);
     overlay.keep_only(job.kept.of(index), job.first_id);
     const Row kept = overlay.finish();
@@ -229,7 +229,7 @@ SAMEDRAW_TEAM_OUTLINE void score_shard(Team& team, const ScoreJob& job, int inde
 template <SamplingTeam Team>
 SAMEDRAW_TEAM void run_entry(Team& team, const ScoreJob& job, int index) {
   Given given = given_for(team, job, index);
-  if constexpr (Team::kGeneral) {
+  if constexpr (Team::kPartialScores) {
     if (job.pass != ScorePass::whole_rows) {
       if (team.join()) score_shard(team, job, index, given);
       return;
@@ -241,7 +241,7 @@ SAMEDRAW_TEAM void run_entry(Team& team, const ScoreJob& job, int index) {
     return;
   }
   const RowWork& work = team.work();
-  const bool two_softmaxes = Team::kGeneral && has_two_softmaxes(job, given);
+  const bool two_softmaxes = Team::kPartialScores && has_two_softmaxes(job, given);
   team.share_total(work.edited, given.temperature, job.report.entropy);
   if (two_softmaxes) team.share_total(work.raw, given.temperature, true);
   if (!team.join()) return;
@@ -253,7 +253,7 @@ SAMEDRAW_TEAM void run_entry(Team& team, const ScoreJob& job, int index) {
   write_named(team, job, index, [&](int i) { return job.table.named_values[place.named + i]; });
   if (job.saved.rows != nullptr)
     team.once([&] { save_stats(job, index, given, stage.scale(), totals); });
-  if constexpr (Team::kGeneral) {
+  if constexpr (Team::kPartialScores) {
     if (!two_softmaxes) return;
     const Distribution all(team, work.raw, given.temperature);
     const Sums<DepthTerm> sums = sums_under(all, all.scale());

@@ -12,7 +12,7 @@ struct Trace {
 
   template <class Team, class F>
   SAMEDRAW_TEAM void record(Team& team, Stage stage, F value) const {
-    if (!Team::kGeneral || rows == nullptr) return;
+    if (!Team::kDenseRows || rows == nullptr) return;
     float* row = rows + static_cast<std::int64_t>(stage) * vocab_size;
     team.for_each(vocab_size, [&](int id) { row[id] = value(id); });
   }

@@ -78,7 +78,7 @@ SAMEDRAW_TEAM std::span<const Key> candidate_keys(Team& team, const ShardRow& at
   const Distribution<Team> kept = Thresholds(at, all).kept;
   const bool filtered = at.slot.filters.count > 1;
   int count = 0;
-  if constexpr (Team::kGeneral) {
+  if constexpr (Team::kSelects) {
     count = find_frontier(kept, at, filtered, plan.keys);
   } else {
     count = team.list_frontier(kept, at.noise(), filtered);

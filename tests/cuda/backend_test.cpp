@@ -5,10 +5,11 @@
 #include <numeric>
 #include <thread>
 
+#include "runner/outputs/manifest.h"
 #include "samedraw/dp/outputs.h"
 #include "samedraw/stateless.h"
+#include "sampling/cuda/host/staging.h"
 #include "sampling/cuda/launch.h"
-#include "sampling/cuda/staging.h"
 #include "streams.h"
 
 namespace samedraw::cuda {

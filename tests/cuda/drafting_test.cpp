@@ -1,6 +1,7 @@
 // Proposals and batch processors: their launches, waits, graphs and memory.
 #include <gmock/gmock.h>
 
+#include "runner/outputs/manifest.h"
 #include "streams.h"
 
 namespace samedraw::cuda {

@@ -3,7 +3,7 @@
 #include <cuda_runtime.h>
 
 #include "harness.h"
-#include "sampling/cuda/status.h"
+#include "sampling/cuda/host/status.h"
 #include "sampling/device/backend.h"
 #include "sampling/device/test_hook.h"
 #include "sampling/support/float_mode.h"

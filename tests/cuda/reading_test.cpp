@@ -2,7 +2,7 @@
 // a stream only as far as something waits for it, and unmaps freed memory.
 #include <gmock/gmock.h>
 
-#include "runner/packing.h"
+#include "runner/outputs/packing.h"
 #include "samedraw/dp/outputs.h"
 #include "samedraw/dp/sharded_runner.h"
 #include "streams.h"

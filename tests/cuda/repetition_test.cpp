@@ -1,4 +1,4 @@
-#include "sampling/cuda/repetition.h"
+#include "sampling/cuda/first_read/repetition.h"
 
 #include <gtest/gtest.h>
 

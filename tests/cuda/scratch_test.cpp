@@ -1,7 +1,7 @@
 // Where scratch memory comes from, and when it grows and shrinks.
 #include <gmock/gmock.h>
 
-#include "runner/scratch_budget.h"
+#include "runner/steps/scratch_budget.h"
 #include "samedraw/dp/sharded_runner.h"
 #include "samedraw/stateless.h"
 #include "streams.h"

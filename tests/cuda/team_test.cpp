@@ -1,5 +1,5 @@
 // Each of a block's collective calls against a short serial twin.
-#include "sampling/cuda/team.h"
+#include "sampling/cuda/teams/team.h"
 
 #include <gmock/gmock.h>
 
@@ -8,7 +8,7 @@
 #include <random>
 
 #include "fixture.h"
-#include "sampling/cuda/summary.h"
+#include "sampling/cuda/first_read/summary.h"
 
 namespace samedraw::cuda {
 namespace {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "fixture.h"
+#include "runner/outputs/manifest.h"
 #include "samedraw/runner.h"
 #include "sampling/row/row.h"
 

@@ -3,8 +3,10 @@
 
 #include <numeric>
 
+#include "dp/group/channel.h"
 #include "dp/request_wire.h"
-#include "runner/assemble.h"
+#include "runner/outputs/assemble.h"
+#include "runner/outputs/manifest.h"
 #include "samedraw/dp/merged_batch.h"
 #include "samedraw/dp/outputs.h"
 #include "samedraw/dp/sharded_runner.h"
@@ -198,29 +200,30 @@ TEST(Group, ALongErrorReachesEveryRankAndTheGroupGoesOn) {
     const auto prepare = [&](dp::Round& /*round*/) {
       if (group->rank() == 1) refuse("the cause", std::string(10000, '.'));
     };
-    EXPECT_THAT([&] { group->exchange("a call", prepare); }, refuses("rank 1: the cause"));
+    EXPECT_THAT([&] { group->channel().exchange("a call", prepare); },
+                refuses("rank 1: the cause"));
     EXPECT_EQ(dp::gather(*group, sample_requests({group->rank()}))->tolists(),
               sample_requests({0, 1}).tolists());
   };
   EXPECT_THAT(on_ranks(2, work), Each(""));
 }
 
-TEST(Group, ATermThatOnlySomeRanksStateIsRefusedByAll) {
+TEST(Group, AClaimThatOnlySomeRanksStateIsRefusedByAll) {
   const auto work = [](const GroupPtr& group) {
-    group->exchange("a call", [&](dp::Round& round) {
+    group->channel().exchange("a call", [&](dp::Round& round) {
       if (group->rank() == 1) round.agree("the extra", 5);
     });
   };
   EXPECT_THAT(on_ranks(3, work), Each(HasSubstr("rank 0 has nothing, but rank 1 has 5")));
 }
 
-TEST(Group, LongTermsAreShownWhereTheyDifferAndTheGroupGoesOn) {
+TEST(Group, LongClaimsAreShownWhereTheyDifferAndTheGroupGoesOn) {
   const auto work = [](const GroupPtr& group) {
     const std::string around(5000, '.');
     const auto prepare = [&](dp::Round& round) {
       round.agree("the text", around + (group->rank() == 2 ? "odd" : "usual") + around);
     };
-    EXPECT_THAT([&] { group->exchange("a call", prepare); },
+    EXPECT_THAT([&] { group->channel().exchange("a call", prepare); },
                 ThrowsMessage<std::invalid_argument>(
                     ::testing::ContainsRegex("text: rank 0 has \\.+usual.*rank 2 has \\.+odd")));
     dp::gather(*group, sample_requests({group->rank()}));
@@ -239,13 +242,13 @@ TEST(Group, AfterADamagedHeaderEveryCallFailsAtOnce) {
   EXPECT_EQ(group.traffic().collectives, 1);
 }
 
-TEST(Group, AParcelOverTheLimitIsRefusedByEveryRank) {
+TEST(Group, AMessageOverTheLimitIsRefusedByEveryRank) {
   const auto errors = on_ranks(
       2,
       [](const GroupPtr& group) {
         dp::gather(*group, sample_requests(numbers(0, group->rank() * 50)));
       },
-      [](int /*rank*/, dp::GroupOptions& options) { options.max_parcel_bytes = 1000; });
+      [](int /*rank*/, dp::GroupOptions& options) { options.max_message_bytes = 1000; });
   EXPECT_THAT(errors, Each(HasSubstr("rank 1: the bytes sent to one rank must be in [0, 1000]")));
 }
 

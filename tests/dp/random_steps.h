@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "runner/outputs/manifest.h"
 #include "samedraw/dp/sharded_runner.h"
 #include "tests/dp/ranks.h"
 #include "tests/sampling/rows.h"

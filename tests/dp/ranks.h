@@ -8,7 +8,7 @@
 #include <random>
 #include <thread>
 
-#include "dp/round.h"
+#include "dp/group/round.h"
 #include "samedraw/dp/group.h"
 #include "samedraw/runner.h"
 #include "sampling/device/backend.h"

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "dp/group/channel.h"
 #include "samedraw/isa.h"
 #include "sampling/row/draw.h"
 #include "tests/dp/random_steps.h"
@@ -227,7 +228,7 @@ TEST(Lockstep, ARankThatFailsWithinAStepDoesNotLeaveTheOthersWaiting) {
       EXPECT_THAT([&] { runner.step({"a"}, {{row.data(), DType::float32, 1}, 2}); },
                   ::testing::ThrowsMessage<std::runtime_error>(
                       HasSubstr(group->rank() == 1 ? "no memory" : "rank 1 has not made")));
-      group->exchange("a later call", [](dp::Round& /*round*/) {});
+      group->channel().exchange("a later call", [](dp::Round& /*round*/) {});
     };
     EXPECT_THAT(on_ranks(3, work), Each(""));
   }

@@ -1,5 +1,6 @@
 // What another rank sends, or a saved output holds, is refused or gives valid results.
 // Real traffic between two ranks is recorded once, and each input damages it.
+#include "runner/outputs/manifest.h"
 #include "samedraw/dp/merged_batch.h"
 #include "samedraw/dp/outputs.h"
 #include "samedraw/dp/sharded_runner.h"
@@ -173,7 +174,7 @@ void replay(Input& input, std::size_t call) {
     std::copy(bytes.begin(), bytes.end(), std::copy(own.begin(), own.end(), transfer.received));
   };
   kCalls[call](std::make_shared<dp::Group>(dp::GroupOptions{
-      .host = std::make_shared<dp::CallbackCollective>(0, 2, peer), .max_parcel_bytes = 1 << 20}));
+      .host = std::make_shared<dp::CallbackCollective>(0, 2, peer), .max_message_bytes = 1 << 20}));
 }
 
 void open_saved(Input& input) {

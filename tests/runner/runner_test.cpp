@@ -8,6 +8,7 @@
 #include <numeric>
 #include <thread>
 
+#include "runner/outputs/manifest.h"
 #include "samedraw/limits.h"
 #include "samedraw/stateless.h"
 #include "tests/runner/workload.h"

@@ -1,0 +1,53 @@
+// The memory that a request takes, worked out before any of it is allocated.
+#pragma once
+
+#include <algorithm>
+
+#include "runner/requests/slot_builder.h"
+#include "sampling/rules/tracking.h"
+
+namespace samedraw {
+
+// The lengths of a history's arrays, which share one block.
+struct HistoryShape {
+  int tokens;
+  int counted;
+  int matches;
+
+  HistoryShape(const Slot& slot, int capacity, int vocab_size)
+      : tokens(capacity),
+        counted(slot.has(Stage::penalties) ? std::min(capacity - first_counted(slot, 0), vocab_size)
+                                           : 0),
+        matches(std::min(capacity, match_window(slot))) {}
+
+  [[nodiscard]] std::size_t cells() const { return std::size_t{2} * counted + tokens + matches; }
+
+  [[nodiscard]] History at(std::int32_t* base) const {
+    std::int32_t* ids = base + tokens;
+    std::int32_t* counts = ids + counted;
+    return {tokens, base, ids, counts, matches > 0 ? counts + counted : nullptr};
+  }
+};
+
+// What a request reports about its prompt's tokens.
+struct PromptReport {
+  PromptReport(const SamplingParams& params, int prompt_length, int vocab_size);
+
+  ReportOptions options;
+  int first_token;  // that is scored
+  TableShape shape;
+  int named_stride = 0;  // between two places' named ids; 0 if all places have the same
+
+  [[nodiscard]] std::size_t num_named_ids() const {
+    return named_stride == 0 ? options.num_named : shape.named;
+  }
+  // The ids that `params` names, with each place's list filled up to the stride.
+  [[nodiscard]] TokenIds named_ids(const SamplingParams& params) const;
+};
+
+// The longest history, up to `max_model_len`, with which a request stays within `memory_limit`.
+// Throws LimitError if the `length` that it starts with is too long already.
+int longest_history(const RunnerConfig& config, const SlotBuilder& builder,
+                    const PromptReport& prompt, int length);
+
+}  // namespace samedraw

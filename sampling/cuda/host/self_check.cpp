@@ -1,0 +1,235 @@
+#include "sampling/cuda/host/self_check.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "sampling/cpu/kernels.h"
+#include "sampling/jobs/columns.h"
+#include "sampling/jobs/shard_job.h"
+#include "sampling/row/draw.h"
+#include "sampling/support/float_mode.h"
+#include "sampling/support/refuse.h"
+
+namespace samedraw::cuda {
+namespace {
+
+// Both are long enough that a flat row overflows a team's list. Most rows of the first are
+// unaligned, and the second takes the aligned kernels, as real vocabularies do.
+constexpr int kOddVocabSize = 5003;
+constexpr int kAlignedVocabSize = 4112;
+constexpr int kRequests = 9;
+// The first so many also take drafts, and are sampled from a shard.
+constexpr int kCommonRequests = 4;
+constexpr int kColumns = 4;
+constexpr int kMostTokens = 3;
+
+// Gumbel-distributed logits in bf16, which gives a few high ones and many ties.
+std::vector<std::uint16_t> make_logits(int vocab_size) {
+  std::vector<std::uint16_t> logits;
+  for (int row = 0; row < kRequests; ++row) {
+    const Noise noise(row, 0);
+    for (int id = 0; id < vocab_size; ++id) {
+      const auto x = static_cast<float>(gumbel(noise.hash(id)));
+      const float value = row == kRequests - 1 ? x * 0x1p-130F : x;  // denormals must survive
+      logits.push_back(static_cast<std::uint16_t>(bits_as<std::uint32_t>(value) >> 16));
+    }
+    if (vocab_size == kOddVocabSize) logits[row * vocab_size + 7] = 0x7fc0;  // NaN
+  }
+  return logits;
+}
+
+// Between them these reach every pass, and every kind of floating-point operation.
+std::array<Slot, kRequests> make_slots() {
+  std::array<Slot, kRequests> slots{};
+  for (int i = 0; i < kRequests; ++i) {
+    Slot& slot = slots[i];
+    slot.seed = 1000 + i;
+    slot.most_tokens = slot.history.capacity = kMostTokens;
+    slot.report = {.logprobs = true, .entropy = true, .top_n = kColumns - 1};
+    slot.filters.temperature = slot.filters.top_p_decay = slot.filters.dynatemp_exponent = 1;
+  }
+  const auto filter = [&](int i, float temperature, std::initializer_list<Stage> stages,
+                          double value_of_last) {
+    Filters& filters = slots[i].filters;
+    filters.temperature = temperature;
+    filters.order[filters.count++] = Stage::temperature;
+    for (const Stage stage : stages) filters.order[filters.count++] = stage;
+    for (int n = 0; n < filters.count; ++n) filters.stages |= set_of(filters.order[n]);
+    slots[i].stages = filters.stages;
+    filters.values[static_cast<int>(filters.order[filters.count - 1]) - kFirstFilter] =
+        value_of_last;
+    slots[i].report.mode = LogprobsMode::processed_logprobs;
+  };
+  slots[1].filters.greedy = true;
+  slots[1].stages = set_of(Stage::penalties);
+  slots[1].penalties = {1.3F, 0.2F, 0.1F, 0, nullptr};
+  filter(2, 0.7F, {Stage::top_k, Stage::top_p}, 0.9);
+  slots[2].filters.top_k = 50;
+  filter(3, 1, {Stage::top_p}, 0.8);
+  slots[3].report.mode = LogprobsMode::raw_logprobs;
+  filter(4, 20, {Stage::top_p}, 0.5);
+  filter(5, 1.1F, {Stage::typical_p}, 0.6);
+  filter(6, 0.9F, {Stage::top_n_sigma}, 3);
+  filter(7, 1, {Stage::min_p}, 0.01);
+  slots[7].filters.dynatemp_range = 0.4;
+  slots[8].report.mode = LogprobsMode::raw_logits;
+  return slots;
+}
+
+// Steps those requests on one backend.
+class Trial {
+ public:
+  Trial(Backend& backend, int vocab_size)
+      : backend_(backend), vocab_size_(vocab_size), logits_(place(make_logits(vocab_size))) {
+    backend_.reserve({vocab_size, kRequests, true});
+    const std::vector<std::uint32_t> prompt(std::size_t{kTileWords} * tiles_for(vocab_size),
+                                            0x5a5a5a5a);
+    slots_[1].penalties.prompt = place(prompt);
+    std::array<SlotState, kRequests> states{};
+    for (int i = 0; i < kRequests; ++i) {
+      History& history = slots_[i].history;
+      history.tokens = result<std::int32_t>(kMostTokens);
+      history.counted_ids = result<std::int32_t>(kMostTokens);
+      history.counts = result<std::int32_t>(kMostTokens);
+      states[i].thinking_since = -1;
+    }
+    on_device_ = {place(slots_), place(states), vocab_size};
+  }
+
+  void step() { backend_.run(job_for(kRequests, 0)); }
+
+  // Under a grammar. The drafts are those of a step that commits nothing, so all are accepted.
+  void step_with_drafts() {
+    const std::vector<std::int32_t> words(words_for(vocab_size_), 0x3ff7fffb);
+    StepJob drafting = job_for(kCommonRequests, 0);
+    drafting.mode = StepMode::peek;
+    drafting.logits.stride *= 2;
+    drafting.grammar = {place(words), kRequests, std::ssize(words), 0};
+    backend_.run(drafting);
+    StepJob verifying = job_for(kCommonRequests, 1);
+    verifying.grammar = drafting.grammar;
+    verifying.drafts = {drafting.outcomes.token_ids, kCommonRequests, 1, 1};
+    backend_.run(verifying);
+  }
+
+  // In a group of one rank, which receives the messages that it sends.
+  void step_from_a_shard() {
+    std::vector<ShardEntry> entries(kCommonRequests);
+    for (int i = 0; i < kCommonRequests; ++i) {
+      entries[i].plan = shard_plan_for(slots_[i]);
+      entries[i].first_at = entries[i].second_at = kMessageBytes * (i + 1);
+    }
+    const std::int64_t* starts = place(std::array<std::int64_t, 1>{});
+    const auto messages = [&] {
+      std::byte* bytes = place(Bytes(kMessageBytes * (kCommonRequests + 1)));
+      return Messages{bytes, bytes, starts};
+    };
+    ShardJob job{};
+    job.step = job_for(kCommonRequests, 0);
+    job.entries = place(entries);
+    job.ranks = 1;
+    job.columns = vocab_size_;
+    job.first = messages();
+    job.second = messages();
+    job.sends_second = true;
+    job.tile_stride = divide_up(tiles_for(vocab_size_), kTileGroup) * kTileGroup;
+    job.tile_max = place(std::vector<float>(std::size_t{kCommonRequests} * job.tile_stride));
+    job.decisions = place(std::vector<Decision>(kCommonRequests));
+    for (const ShardPhase phase : {ShardPhase::summarize, ShardPhase::sum, ShardPhase::finish}) {
+      job.phase = phase;
+      job.step.mode = phase == ShardPhase::finish ? StepMode::commit : StepMode::edit;
+      backend_.run(job);
+    }
+  }
+
+  // Adds every word that the steps wrote.
+  void append_results(std::vector<std::uint32_t>& words) const {
+    words.resize(words.size() + used_);
+    backend_.download(&words[words.size() - used_], results_, used_ * 4);
+  }
+
+ private:
+  static constexpr std::size_t kResultWords = 1024;
+  static constexpr std::int64_t kMessageBytes = 2048;  // for one row
+
+  // A step of the first `count` requests, with so many drafts each.
+  StepJob job_for(int count, int drafts) {
+    const int rows = count * (drafts + 1);
+    Bytes entries(count * sizeof(Entry) + rows * sizeof(std::int32_t));
+    for (int i = 0; i < count; ++i) {
+      const int first_row = i * (drafts + 1);
+      const Entry entry{i, drafts, nullptr, -1, {.row = first_row}, plan_for(slots_[i])};
+      std::memcpy(&entries[i * sizeof entry], &entry, sizeof entry);
+      for (int row = first_row; row <= first_row + drafts; ++row)
+        std::memcpy(&entries[count * sizeof entry + row * sizeof i], &i, sizeof i);
+    }
+    StepJob job{};
+    job.slots = on_device_;
+    job.entries = reinterpret_cast<const Entry*>(place(entries));
+    job.num_entries = count;
+    job.logits = {logits_, DType::bfloat16, rows, vocab_size_};
+    job.outcomes.max_tokens = drafts + 1;
+    for_each_column<Outcomes>(
+        [&](auto column) { job.outcomes.*column.array = result<decltype(column.blank)>(rows); });
+    job.table.columns = kColumns;
+    job.table.ids = result<std::int32_t>(rows * kColumns);
+    job.table.values = result<float>(rows * kColumns);
+    job.table.ranks = result<std::int32_t>(rows);
+    job.table.entropy = result<float>(rows);
+    return job;
+  }
+
+  template <class Array>
+  typename Array::value_type* place(const Array& values) {
+    const std::size_t bytes = std::span(values).size_bytes();
+    std::byte* data = buffers_.emplace_back(backend_.allocate(bytes)).get();
+    backend_.upload(data, values.data(), bytes);
+    return reinterpret_cast<typename Array::value_type*>(data);
+  }
+
+  template <class T>
+  T* result(int count) {
+    static_assert(sizeof(T) == 4);
+    used_ += count;
+    SAMEDRAW_CHECK(used_ <= kResultWords, "the self-check's results fit their memory");
+    return reinterpret_cast<T*>(results_ + used_ - count);
+  }
+
+  Backend& backend_;
+  int vocab_size_;
+  std::vector<Buffer> buffers_;
+  const std::uint16_t* logits_;
+  std::array<Slot, kRequests> slots_ = make_slots();
+  Slots on_device_{};
+  std::uint32_t* results_ = place(std::array<std::uint32_t, kResultWords>{});
+  std::size_t used_ = 0;
+};
+
+std::vector<std::uint32_t> results_of(Backend& backend) {
+  std::vector<std::uint32_t> words;
+  Trial odd(backend, kOddVocabSize);
+  odd.step();
+  odd.append_results(words);
+  Trial aligned(backend, kAlignedVocabSize);
+  aligned.step_with_drafts();
+  aligned.step_from_a_shard();
+  aligned.append_results(words);
+  return words;
+}
+
+}  // namespace
+
+void check_against_cpu(Backend& backend) {
+  const StandardFloatMode mode;
+  const std::vector<std::uint32_t> expected = results_of(*make_cpu_backend());
+  const std::vector<std::uint32_t> got = results_of(backend);
+  const auto [want, have] = std::mismatch(expected.begin(), expected.end(), got.begin());
+  if (want == expected.end()) return;
+  throw std::runtime_error(concat(
+      "device '", backend.device().name(), "' failed samedraw's self-check: result ",
+      want - expected.begin(), " is 0x", std::hex, *have, ", and the CPU's is 0x", *want,
+      ". Build samedraw with no extra CUDA flags, such as --use_fast_math, or use device 'cpu'"));
+}
+
+}  // namespace samedraw::cuda
