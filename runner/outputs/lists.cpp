@@ -112,7 +112,7 @@ std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Event& ready) co
   std::vector<std::optional<TokenLogprobs>> tokens(shape.rows);
   for (std::int64_t row = 0; row < shape.rows; ++row) {
     if (table.ranks[row] != 0 || std::isnan(table.values[row * table.columns]))
-      tokens[row] = read_row(table, Place{}.after(row, ask, vocab_size), ask, vocab_size);
+      tokens[row] = read_row(table, Place{}.after(row, report, vocab_size), report, vocab_size);
   }
   return tokens;
 }
