@@ -3,7 +3,7 @@
 The model of cycles has no DRAM and no cost for a launch. These add both, the same for any sampler.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from statistics import linear_regression
 from typing import Any
 
@@ -23,16 +23,17 @@ BYTES_PER_MICRO = 4.3e6  # 90% of the H200's 4.8 TB/s
 L2_BYTES = 50 << 20
 
 
-def estimate_micros(launches: Iterable[dict[str, Any]]) -> float:
+def estimate_micros(launches: Sequence[dict[str, Any]], *, by_launch: bool = True) -> float:
     """Each launch takes a fixed time, and then the longer of its cycles and its use of DRAM.
 
     A launch that fits the L2 cache finds there as many bytes as any earlier launch touched.
+    Every measured step had two launches, so the fixed time may as well be a step's. Without
+    `by_launch` it is taken as that.
     """
-    micros, cached = 0.0, 0
+    micros, cached = MICROS_PER_LAUNCH * (len(launches) if by_launch else 2), 0
     for launch in launches:
         touched = launch["bytes_touched"]
         from_dram = touched if touched > L2_BYTES else touched - min(cached, touched)
-        busy = max(launch["cycles"] * MICROS_PER_CYCLE, from_dram / BYTES_PER_MICRO)
-        micros += MICROS_PER_LAUNCH + busy
+        micros += max(launch["cycles"] * MICROS_PER_CYCLE, from_dram / BYTES_PER_MICRO)
         cached = max(cached, touched)
     return micros

@@ -83,10 +83,18 @@ def vllm_step(library: ctypes.CDLL, workload: Workload, logits: Tensor, seed: in
     return log.launches
 
 
-def cells_for(steps: list[list[Launch]]) -> tuple[list[str], float]:
+def cells_for(steps: list[list[Launch]]) -> list[str]:
     micros = mean(map(estimate_micros, steps))
     cycles = mean(sum(launch["cycles"] for launch in step) for step in steps)
-    return [str(max(map(len, steps))), f"{cycles / 1000:,.1f}", f"{micros:,.1f}"], micros
+    return [str(max(map(len, steps))), f"{cycles / 1000:,.1f}", f"{micros:,.1f}"]
+
+
+def ratio(ours: list[list[Launch]], theirs: list[list[Launch]], by_launch: bool) -> str:
+    one, other = (
+        mean(estimate_micros(step, by_launch=by_launch) for step in steps)
+        for steps in (ours, theirs)
+    )
+    return f"{other / one:.1f}"
 
 
 def main() -> int:
@@ -102,7 +110,7 @@ def main() -> int:
 
     print(
         "| Workload | Rows | samedraw: launches | thousands of cycles | µs | vLLM: launches "
-        "| thousands of cycles | µs | Ratio |\n|---|" + "--:|" * 8
+        "| thousands of cycles | µs | Ratio | with a fixed time a step |\n|---|" + "--:|" * 9
     )
     for rows in args.rows:
         batches = gpu_counts.make_batches(rows, None, args.vocab_size, torch.bfloat16)
@@ -110,9 +118,10 @@ def main() -> int:
             workload = WORKLOADS[name]
             prepare = gpu_counts.sampling(workload, rows, args.vocab_size)
             seeded = list(enumerate(batches))
-            ours = cells_for([gpu_counts.run_step(library, prepare, x, seed) for seed, x in seeded])
-            theirs = cells_for([vllm_step(library, workload, x, seed) for seed, x in seeded])
-            cells = [name, str(rows), *ours[0], *theirs[0], f"{theirs[1] / ours[1]:.1f}"]
+            ours = [gpu_counts.run_step(library, prepare, x, seed) for seed, x in seeded]
+            theirs = [vllm_step(library, workload, x, seed) for seed, x in seeded]
+            ratios = [ratio(ours, theirs, by_launch) for by_launch in (True, False)]
+            cells = [name, str(rows), *cells_for(ours), *cells_for(theirs), *ratios]
             print("|", " | ".join(cells), "|", flush=True)
     return 0
 

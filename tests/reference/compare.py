@@ -38,9 +38,16 @@ def assert_logprobs(got, token, stage, top_n, named_ids):
     _assert_pairs(got.named, list(named_ids or ()), stage, "named")
 
 
-def _assert_kept(got, best_first, message):
-    """A set of more than 4,096 tokens may come in order of id."""
-    by_id = len(got) > 4096 and (np.diff(got) > 0).all()
+def _room(row, limit):
+    """The most tokens that a request's parameters let any of its kept sets have."""
+    p = row.request.p
+    by_top_k = p.top_k > 0 and p.temperature > 0 and not p.keep_ties and not p.thinking_params
+    return min(len(row.raw), p.top_k if by_top_k else np.inf, limit or np.inf)
+
+
+def _assert_kept(got, best_first, room, message):
+    """A set of more than 4,096 tokens may come in order of id, if its room is above 16,384."""
+    by_id = len(got) > 4096 and room > 16_384 and (np.diff(got) > 0).all()
     np.testing.assert_array_equal(got, np.sort(best_first) if by_id else best_first, message)
 
 
@@ -58,8 +65,9 @@ def _assert_agrees(row, band, contenders, token, logprobs):
         assert logprobs.entropy is None
     if p.return_sampling_mask:
         kept = row.kept(band)
-        _assert_kept(logprobs.kept_token_ids, kept[: p.max_kept_tokens], "kept")
-        assert logprobs.kept_overflow == (len(kept) > (p.max_kept_tokens or len(kept)))
+        limit = p.max_kept_tokens
+        _assert_kept(logprobs.kept_token_ids, kept[:limit], _room(row, limit), "kept")
+        assert logprobs.kept_overflow == (len(kept) > (limit or len(kept)))
     else:
         assert logprobs.kept_token_ids is None
 
@@ -77,7 +85,7 @@ def probe_params(row):
 def _reported_band(row, report):
     start = int(np.flatnonzero(np.isin(row.order, report.kept_token_ids))[0])
     band = Band(start, start + len(report.kept_token_ids), row.band.temperature)
-    _assert_kept(report.kept_token_ids, row.kept(band), "not a band of the order")
+    _assert_kept(report.kept_token_ids, row.kept(band), _room(row, None), "not a band of the order")
     if row.request.p.dynatemp_range:
         for token, scaled in report.top:
             if 1e-30 < abs(scaled) < FP32_MAX:

@@ -66,3 +66,14 @@ def test_rows_after_drafts_have_sets_of_either_form():
         ids, offsets, _ = copy.kept_tensors
         assert offsets.tolist() == [0, 0, 3, 5003, 5003]
         assert ids.tolist() == BEST_FIRST[:3] + sorted(BEST_FIRST[:5000])
+
+
+@pytest.mark.parametrize("vocab_size", [131_073, 294_929])
+def test_a_bitmap_that_is_longer_than_4096_cells_holds_the_last_token(vocab_size):
+    kept = [*range(0, vocab_size - 1, 7), vocab_size - 1]
+    logits = torch.full((2, vocab_size), -torch.inf)
+    logits[0, kept] = logits[1, -2:] = 0
+    out = sample(logits, KEPT)
+    for copy in out, pickle.loads(pickle.dumps(out)):
+        sets = [row[0].kept_token_ids for row in copy.tolists().logprobs]
+        assert sets == [kept, [vocab_size - 2, vocab_size - 1]]
