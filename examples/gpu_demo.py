@@ -93,7 +93,7 @@ def main(argv: list[str] | None = None) -> int:
     # The model runs on one thread of the CPU both times, so both samplers see the same logits.
     spec = ModelSpec(vocabulary.name, dtype=args.dtype, threads=1)
     job = Job(spec, make_requests(prompts, {}, vocabulary, options), options, num_drafts=2)
-    model = Model(spec)
+    model = Model(spec, vocabulary.size)
     sending_to_device = copy.copy(model)
     sending_to_device.device = torch.device(device)
 
