@@ -179,10 +179,10 @@ TEST_F(CudaBackend, AnOutputOutlivesItsRunnerWithItsWorkStillQueued) {
 }
 
 TEST_F(CudaBackend, ResultsThatAreKeptHoldNoMemoryButTheirOwn) {
-  const RunnerConfig config = Twins::configure(kVocab, kGpu);
+  RunnerConfig config = Twins::configure(kVocab, kGpu);
+  config.seed.reset();
   const TestLogits logits(1, kVocab, 0);
-  SamplingParams params = penalised();
-  params.seed.reset();
+  const SamplingParams params = penalised();
   const auto one = [&] { return sample(config, logits.view(), std::array{&params}); };
   one();
   cudaDeviceSynchronize();
@@ -222,8 +222,8 @@ TEST_F(CudaBackend, ListsWaitForTheirOwnStepAndNoLaterOne) {
 TEST_F(CudaBackend, AStepOnItsOwnStreamDoesNotWaitForTheDefaultOne) {
   RunnerConfig config = Twins::configure(kVocab, kGpu);
   config.stream = new_stream();
-  SamplingParams params = chat();
-  params.seed.reset();
+  config.seed.reset();
+  const SamplingParams params = chat();
   make_backend(kGpu);
   harness::start({}, [] {});
   EXPECT_EQ(1, sample(config, TestLogits(1, kVocab, 0).view(), std::array{&params})

@@ -56,10 +56,11 @@ TEST_F(ScratchMemory, ComesFromTheCallerAndGoesBackWithTheRunner) {
 }
 
 TEST_F(ScratchMemory, OfSampleAndScoreIsTheCallersToo) {
-  SamplingParams params = costly();
-  params.seed.reset();
+  const SamplingParams params = costly();
+  RunnerConfig unseeded = config;
+  unseeded.seed.reset();
   int taken = allocator.blocks_taken;
-  const Output out = sample(config, row.view(), std::array{&params});
+  const Output out = sample(unseeded, row.view(), std::array{&params});
   EXPECT_GT(allocator.blocks_taken, taken);
   taken = allocator.blocks_taken;
   const Scores scores = score(config, std::array{row.view()}, TokenIds{1});
