@@ -41,7 +41,7 @@ class Channel {
   Buffer transfer(bool on_device, std::span<const ByteSpan> sends,
                   std::span<const std::size_t> received_bytes, std::byte* received = nullptr);
   Buffer swap_frames(const Bytes& frames);
-  [[noreturn]] void explain(const Disagreement& found, std::span<const Claim> terms);
+  [[noreturn]] void explain(const Disagreement& found, std::span<const Claim> claims);
 
   GroupOptions options_;
   std::shared_ptr<Backend> host_memory_;

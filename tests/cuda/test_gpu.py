@@ -219,7 +219,8 @@ def test_step_inside_a_capture_is_refused():
 @pytest.mark.parametrize("rows", [1, 200, 3000])
 def test_few_and_many_rows_agree_with_the_cpu(rows):
     logits, params = logits_for(rows), [*REQUESTS.values()] * rows
-    got, want = (sample(x, params[:rows], seed=1) for x in (logits.cuda(), logits))
+    options = {"positions": [0] * rows, "seed": 1}
+    got, want = (sample(x, params[:rows], **options) for x in (logits.cuda(), logits))
     assert got.tolists() == want.tolists()
 
 

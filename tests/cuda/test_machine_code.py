@@ -86,6 +86,12 @@ def test_long_passes_are_spread_and_common_requests_take_the_fast_path():
 
 
 @pytest.mark.usefixtures("library")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="greedy takes 5.2 for each token")
+def test_a_greedy_step_takes_five_instructions_for_each_token():
+    assert counts_of("greedy")["greedy"]["instructions_per_token"] <= 5
+
+
+@pytest.mark.usefixtures("library")
 def test_wide_cuts_long_prompts_and_shards_have_no_cliff():
     most = {"wide": 21_000, "flat": 56_000, "replay": 78_000}
     most |= {"presence": 24_000, "repetition": 28_000}

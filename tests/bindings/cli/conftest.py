@@ -111,5 +111,6 @@ class Command:
 
 
 @pytest.fixture
-def cli(capsys, set_threads):  # set_threads undoes the command's own choice of threads.
+def cli(capsys, monkeypatch, set_threads):  # set_threads undoes the command's choice of threads.
+    monkeypatch.delenv("COLUMNS", raising=False)  # The workers of pytest-xdist inherit it.
     return Command(capsys)

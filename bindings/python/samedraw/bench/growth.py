@@ -69,6 +69,18 @@ CASES: dict[str, Case] = {
     "bad words": _sized(1000, lambda n: {"bad_words_token_ids": [[7, i] for i in _ids(n)]}),
     "stop_token_ids": _sized(1000, lambda n: {"stop_token_ids": _ids(n)}, False),
     "min_tokens": _sized(1000, lambda n: {"stop_token_ids": _ids(n), "min_tokens": 10**6}),
+    "begin_suppress_tokens": _sized(1000, lambda n: {"begin_suppress_tokens": _ids(n)}, False),
+    "length controls": _sized(
+        1000,
+        lambda n: {
+            "stop_token_ids": _ids(n),
+            "min_length": 10**6,
+            "exponential_decay_length_penalty": (0, 1.01),
+            "forced_bos_token_id": 2,
+            "forced_eos_token_id": 3,
+            "max_tokens": 10**6,
+        },
+    ),
     "forced tokens": _sized(1000, lambda n: {"trace_decode_token_ids": _ids(n)}, False),
     "DRY breakers": _sized(
         1000, lambda n: {"dry_multiplier": 1, "dry_breaker_ids": _ids(n)}, False
@@ -94,7 +106,7 @@ CASES: dict[str, Case] = {
     ),
     "entropy": _over_history(return_entropy=True, logprobs_mode="processed_logprobs"),
     "top_p decay": _over_history(top_p_decay=0.99, top_p_min=0.5, top_p_reset_id=VOCAB_SIZE - 1),
-    "thinking budget": _over_history(thinking_token_budget=100),
+    "thinking budget": _over_history(thinking_token_budget=100, thinking_params={"top_k": 20}),
     "prompt_logprobs": _over_history(
         prompt_logprobs=20, prompt_logprob_start=1, prompt_logprob_token_ids=[1]
     )._replace(in_prompt=True),

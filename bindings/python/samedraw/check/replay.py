@@ -146,7 +146,7 @@ class Replay:
         logits[:, self.ids] = torch.from_numpy(values).float()
         out = sample(
             logits,
-            params[0] if len(params) == 1 else params,
+            params * (len(places) // len(params)),  # A list, so that rows keep the one seed.
             [self.prompt] * len(places),
             [self.choice.tokens[:position] for position in self.positions[places]],
             stop=False,
