@@ -227,6 +227,7 @@ SamplingParams SamplingParams::while_thinking() const {
   if (!thinking_params) return params;
 #define SAMEDRAW_REPLACE(type, name) \
   if (const auto& value = thinking_params->name) params.name = *value;
+  // NOLINTNEXTLINE(bugprone-optional-value-conversion): only some of the fields are optional.
   SAMEDRAW_THINKING_PARAMS(SAMEDRAW_REPLACE)
 #undef SAMEDRAW_REPLACE
   return params;
