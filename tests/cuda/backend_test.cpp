@@ -398,7 +398,7 @@ TEST_F(CudaBackend, ALaunchHasNoMoreBlocksThanSharedMemoryHolds) {
 TEST_F(CudaBackend, TheEnvironmentCanTurnTheOverlapOfLaunchesOff) {
   settings().devices = 6;
   const auto overlaps = [](int device, const char* setting) {
-    setenv("SAMEDRAW_CUDA_OVERLAP", setting, 1);
+    setenv("SAMEDRAW_CUDA_OVERLAP", setting, 1);  // NOLINT(concurrency-mt-unsafe)
     const std::int64_t before = counters().overlapping_launches;
     const Runner runner(Twins::configure(kVocab, {Device::Kind::cuda, device}));
     return counters().overlapping_launches > before;
@@ -407,7 +407,7 @@ TEST_F(CudaBackend, TheEnvironmentCanTurnTheOverlapOfLaunchesOff) {
               ThrowsMessage<std::invalid_argument>(HasSubstr("must be 0 or 1, got 'no'")));
   EXPECT_FALSE(overlaps(4, "0"));
   EXPECT_TRUE(overlaps(5, "1"));
-  unsetenv("SAMEDRAW_CUDA_OVERLAP");
+  unsetenv("SAMEDRAW_CUDA_OVERLAP");  // NOLINT(concurrency-mt-unsafe)
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ cudaMemPool_t make_pool(int index) {
 }
 
 bool overlap_is_wanted() {
-  const char* setting = std::getenv("SAMEDRAW_CUDA_OVERLAP");
+  const char* setting = std::getenv("SAMEDRAW_CUDA_OVERLAP");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view value = setting == nullptr || *setting == '\0' ? "1" : setting;
   if (value != "0" && value != "1")
     refuse("SAMEDRAW_CUDA_OVERLAP must be 0 or 1, got '", value, "'");

@@ -64,6 +64,7 @@ class MassBins {
       bracket.inside = masses[i];
     }
     __syncthreads();
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): the estimate is never negative.
     const std::uint32_t most_tokens = reduce<Add>(static_cast<std::uint32_t>(tokens + 0.5F));
     Block::once([&] { bracket.most_tokens = static_cast<int>(most_tokens); });
   }
