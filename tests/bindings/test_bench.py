@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from samedraw import Runner, score
+from samedraw.bench import SUITES
 from samedraw.bench.baseline import sort_sampler
 from samedraw.bench.growth import CASES, too_steep
 from samedraw.bench.report import Table
 from samedraw.bench.workloads import WORKLOADS, make_logits
 from samedraw.cli import main
 from samedraw.fields import FIELDS
+
+CHECKED_ABOVE = {"workloads", "score", "gradient", "hidden", "named-ids", "hidden-ranks"}
 
 
 def samedraws_logprobs(workload, logits):
@@ -104,6 +107,14 @@ def test_the_suite_of_ranks_reports_the_memory_of_one_and_of_two(capsys):
     table = Table(**json.loads(capsys.readouterr().out)["suites"]["hidden-ranks"])
     assert table.column("ranks") == ["1", "2"]
     assert min(table.column("MiB added on each")) > 0
+
+
+@pytest.mark.parametrize("suite", sorted(SUITES.keys() - CHECKED_ABOVE))
+def test_every_other_suite_runs(capsys, tmp_path, suite):
+    no_model = str(tmp_path)
+    assert main(["bench", suite, "--rounds", "1", "--model", no_model, "--json"]) == 0
+    table = Table(**json.loads(capsys.readouterr().out)["suites"][suite])
+    assert {len(row) for row in table.rows} == {len(table.columns)}
 
 
 def test_the_growth_suite_has_every_parameter():
