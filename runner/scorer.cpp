@@ -87,14 +87,15 @@ Scores checked_scores(const RunnerConfig& config, std::span<const Logits> blocks
   check_count("temperature", options.temperatures.size(), rows, true, !there.temperatures);
   if (!there.temperatures) check_temperatures(options.temperatures);
 
-  const ReportOptions ask{
+  const ReportOptions report{
       .logprobs = true,
       .mode = options.raw_logits ? LogprobsMode::raw_logits : LogprobsMode::processed_logprobs,
       .entropy = true,
       .top_n = std::min(options.top_n, vocab_size),
       .num_named = num_named(options, rows)};
   check_own_ids(token_ids, options, vocab_size);
-  return {backend_for(config), {}, vocab_size, ask, TableShape::uniform(rows, ask, vocab_size)};
+  return {
+      backend_for(config), {}, vocab_size, report, TableShape::uniform(rows, report, vocab_size)};
 }
 
 template <class T>

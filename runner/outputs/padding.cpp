@@ -22,9 +22,9 @@ Output Output::padded(void* stream) const {
   for (Manifest::Entry& entry : tops->entries) {
     entry.place = {.row = entry.place.row, .top = entry.place.top};
     if (!entry.request) continue;
-    const ReportOptions& ask = entry.request->report;
-    entry.request = std::make_shared<RequestInfo>(
-        RequestInfo{entry.request->id, {.logprobs = ask.logprobs, .top_n = ask.top_n}, {}, {}});
+    const ReportOptions& report = entry.request->report;
+    entry.request = std::make_shared<RequestInfo>(RequestInfo{
+        entry.request->id, {.logprobs = report.logprobs, .top_n = report.top_n}, {}, {}});
   }
   const Output source{backend, buffer, tops, ready};
   // The output's own backend may be busy with its runner's next step.

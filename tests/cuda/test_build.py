@@ -42,7 +42,7 @@ def test_the_kernels_use_only_exactly_rounded_arithmetic(ptx):
 def test_each_summary_kernel_reads_all_its_logits_16_bytes_at_a_time(ptx, dtype, size, aligned):
     name = rf"summary_kernelIL\w+?E{dtype}ELb{aligned:d}E"
     (body,) = re.findall(rf"\.entry \w+{name}.*?^}}$", ptx, re.MULTILINE | re.DOTALL)
-    loads = re.findall(r"ld\.global\.nc\.v4\.[ub]32", body)
+    loads = re.findall(r"ld\.global\.v4\.[ub]32", body)  # ordinary ones: see SegmentReader::fetch
     assert 16 * len(loads) >= LOGITS_PER_LANE * size
 
 
