@@ -209,7 +209,7 @@ void SamplingParams::validate(std::optional<int> vocab_size) const {
   try {
     while_thinking().validate(vocab_size);
   } catch (const ParameterError& error) {
-    refuse<ParameterError>("in thinking_params, ", error.what());
+    refuse<ParameterError>("thinking_params: ", error.what());
   }
 }
 

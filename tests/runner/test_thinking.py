@@ -41,7 +41,7 @@ def test_a_draft_that_closes_the_block_changes_the_filters_within_the_step():
     [
         ({"seed": 1}, ParameterError, "thinking_params cannot have 'seed'"),
         ({"presence_penalty": 1}, ParameterError, "cannot have 'presence_penalty'"),
-        ({"top_p": 2}, ParameterError, "in thinking_params, top_p must be"),
+        ({"top_p": 2}, ParameterError, "thinking_params: top_p must be"),
         ({"top_k": "3"}, ParameterTypeError, "top_k must be an integer"),
         ([("top_k", 3)], ParameterTypeError, "thinking_params must be a map"),
     ],
