@@ -111,7 +111,7 @@ def test_the_suite_of_ranks_reports_the_memory_of_one_and_of_two(capsys):
 
 @pytest.mark.parametrize("suite", sorted(SUITES.keys() - CHECKED_ABOVE))
 def test_every_other_suite_runs(capsys, tmp_path, suite):
-    no_model = str(tmp_path)
+    no_model = str(tmp_path / "missing")
     assert main(["bench", suite, "--rounds", "1", "--model", no_model, "--json"]) == 0
     table = Table(**json.loads(capsys.readouterr().out)["suites"][suite])
     assert {len(row) for row in table.rows} == {len(table.columns)}

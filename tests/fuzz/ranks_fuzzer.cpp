@@ -111,7 +111,7 @@ void sharded(const GroupPtr& group) {
   runner.score_prompt("b", {testing::Rows({1}).logits(), 20}, 0);
   const testing::Rows rows({1, 2, 3, 4, 5, 6});
   check(runner.step(ids, {rows.logits(), 20}));
-  runner.output_token_ids("b");
+  static_cast<void>(runner.output_token_ids("b"));
 }
 
 constexpr std::array kCalls = {gather_small,
