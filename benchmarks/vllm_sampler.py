@@ -61,6 +61,8 @@ def main() -> None:
     print("| Workload | vLLM's `Sampler` | `Runner` | Ratio | `samedraw.vllm.Sampler` | Ratio |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, workload in WORKLOADS.items():
+        if workload.params.return_sampling_mask:
+            continue  # The metadata cannot ask for kept sets.
         metadata = make_metadata(workload)
         steps = {
             "stock": lambda logits, metadata=metadata: stock(logits, metadata),
