@@ -143,11 +143,20 @@ class Output:
         On a GPU this waits for the step, to learn the sets' sizes, unless every request's `top_k`
         or `max_kept_tokens` is 16,384 or less.
         """
+        if self._native.array("kept_ids") is None:
+            return None
+        return self._native.read_on_device(self._kept_sets)
+
+    def tolists(self) -> Lists:
+        """Copy the results to the host, as plain data. It does not wait for later steps."""
+        return self._native.tolists()
+
+    def _kept_sets(self) -> KeptSets | None:
         cells = self._native.array("kept_ids")
-        if cells is None:
+        if cells is None:  # Another thread has just overwritten this output.
             return None
         if cells.is_cuda and not self._native.has_kept_bitmaps():
-            return self._native.read_on_device(self._kept_sets)
+            return self._compacted_kept_sets(cells)
         if cells.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "kept_tensors can be captured in a graph only if every request's top_k or "
@@ -159,14 +168,8 @@ class Output:
             ids.to(cells.device), _to_device(offsets, cells.device), flags.to(cells.device)
         )
 
-    def tolists(self) -> Lists:
-        """Copy the results to the host, as plain data. It does not wait for later steps."""
-        return self._native.tolists()
-
-    def _kept_sets(self) -> KeptSets | None:
-        ids, sizes = self._native.array("kept_ids"), self._native.array("num_kept")
-        if ids is None:  # Another thread has just overwritten this output.
-            return None
+    def _compacted_kept_sets(self, ids: Tensor) -> KeptSets:
+        sizes = self._native.array("num_kept")
         # Each row has room for its longest possible set. This compacts them with an index of fixed
         # size, because a boolean mask would make the host wait for the device.
         starts = _to_device(self._native.kept_offsets(), ids.device)
