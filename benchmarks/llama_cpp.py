@@ -41,7 +41,7 @@ def llama_step(llama: ctypes.CDLL, loop: ctypes.CDLL, params: SamplingParams) ->
 
     # top-k goes first, which keeps the same tokens and is llama.cpp's fastest order.
     at_least_one = ctypes.c_size_t(1)
-    stages = [
+    samplers = [
         (params.top_k > 0, "top_k", params.top_k),
         (params.temperature != 1, "temp", ctypes.c_float(params.temperature)),
         (params.min_p > 0, "min_p", ctypes.c_float(params.min_p), at_least_one),
@@ -49,7 +49,7 @@ def llama_step(llama: ctypes.CDLL, loop: ctypes.CDLL, params: SamplingParams) ->
         (True, "dist", 0),
     ]
     chain = make("chain_init", ctypes.c_bool(True))  # its one option, no_perf
-    for used, name, *arguments in stages if params.temperature else [(True, "greedy")]:
+    for used, name, *arguments in samplers if params.temperature else [(True, "greedy")]:
         if used:
             llama.llama_sampler_chain_add(chain, make(f"init_{name}", *arguments))
 
@@ -72,8 +72,7 @@ def main() -> None:
     try:
         llama = ctypes.CDLL(args.library)
     except OSError as error:
-        print(f"llama.cpp is missing: {error}")
-        return
+        raise SystemExit(f"llama.cpp is missing: {error}") from None
     torch.set_num_threads(1)
     loop, logits = build_loop(), make_logits()
     greedy = llama_step(llama, loop, SamplingParams(temperature=0))(logits.float())

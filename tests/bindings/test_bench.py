@@ -4,15 +4,10 @@ import pytest
 import torch
 
 from samedraw import Runner, score
-from samedraw.bench import SUITES
 from samedraw.bench.baseline import sort_sampler
-from samedraw.bench.growth import CASES, too_steep
 from samedraw.bench.report import Table
 from samedraw.bench.workloads import WORKLOADS, make_logits
 from samedraw.cli import main
-from samedraw.fields import FIELDS
-
-CHECKED_ABOVE = {"workloads", "score", "gradient", "hidden", "named-ids", "hidden-ranks"}
 
 
 def samedraws_logprobs(workload, logits):
@@ -78,7 +73,12 @@ def test_the_default_suite_reports_every_workload_and_draws_its_chart(capsys, tm
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["nope"], "'nope'"), (["--rounds", "0"], "--rounds"), (["score", "--chart", "x"], "--chart")],
+    [
+        (["nope"], "'nope'"),
+        (["hidden", "--score-rows", "2"], "python benchmarks/cpu.py SUITE"),
+        (["--rounds", "0"], "--rounds"),
+        (["threads", "--chart", "x"], "--chart"),
+    ],
 )
 def test_bad_arguments_are_named_before_anything_runs(capsys, arguments, cause):
     assert main(["bench", *arguments]) != 0
@@ -87,42 +87,10 @@ def test_bad_arguments_are_named_before_anything_runs(capsys, arguments, cause):
     assert not printed.out
 
 
-def test_the_suites_that_score_compare_samedraw_with_pytorch(capsys):
-    suites = ["score", "gradient", "hidden"]
-    assert main(["bench", *suites, "--score-rows", "2", "--hidden-size", "8", "--json"]) == 0
-    for table in json.loads(capsys.readouterr().out)["suites"].values():
-        ours, theirs = Table(**table).column("way")[:2]
-        assert "samedraw" in ours
-        assert "log_softmax" in theirs
-
-
-def test_the_suite_of_named_ids_compares_them_with_none(capsys):
-    assert main(["bench", "named-ids", "--score-rows", "2", "--json"]) == 0
-    table = Table(**json.loads(capsys.readouterr().out)["suites"]["named-ids"])
-    assert table.column("way") == ["samedraw.score", "with 64 ids a row"]
-
-
-def test_the_suite_of_ranks_reports_the_memory_of_one_and_of_two(capsys):
-    assert main(["bench", "hidden-ranks", "--score-rows", "2", "--hidden-size", "8", "--json"]) == 0
-    table = Table(**json.loads(capsys.readouterr().out)["suites"]["hidden-ranks"])
-    assert table.column("ranks") == ["1", "2"]
-    assert min(table.column("MiB added on each")) > 0
-
-
-@pytest.mark.parametrize("suite", sorted(SUITES.keys() - CHECKED_ABOVE))
-def test_every_other_suite_runs(capsys, tmp_path, suite):
+@pytest.mark.parametrize("suite", ["inputs", "threads"])
+def test_the_other_suites_report_every_workload(capsys, tmp_path, suite):
     no_model = str(tmp_path / "missing")
     assert main(["bench", suite, "--rounds", "1", "--model", no_model, "--json"]) == 0
     table = Table(**json.loads(capsys.readouterr().out)["suites"][suite])
+    assert set(table.column("workload")) >= WORKLOADS.keys()
     assert {len(row) for row in table.rows} == {len(table.columns)}
-
-
-def test_the_growth_suite_has_every_parameter():
-    assert {name for case in CASES.values() for name in case.fields(100)} == set(FIELDS)
-
-
-def test_growth_is_flagged_beyond_what_the_job_needs():
-    usual = {"add": 10, "step": 10}
-    assert too_steep(CASES["DRY"], usual, {"add": 120, "step": 120}) == []
-    assert too_steep(CASES["DRY"], usual, {"add": 1000, "step": 120}) == ["add"]
-    assert too_steep(CASES["no control"], usual, {"add": 120, "step": 120}) == ["step"]

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "text": {"core", "errors", "_brief", "_codec"},
     "scoring": {"core", "_brief"},
     "dp": {"core", "errors", "scoring"},
-    "bench": {"core", "scoring", "dp"},
+    "bench": {"core"},
     "check": {"core", "fields"},
     "transformers": {"core", "fields", "errors", "request_body", "text"},
     "_adapter": {"core", "fields", "errors", "_brief", "request_body"},

@@ -1,7 +1,13 @@
-"""A benchmark's results, as Markdown and as a chart."""
+"""Runs suites, and shows their results as Markdown, as JSON and as a chart."""
 
-from dataclasses import dataclass
+import argparse
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from samedraw._extension import info
+from samedraw.bench.timing import threads
 
 Cell = str | float | None
 
@@ -33,6 +39,25 @@ def _text(cell: Cell) -> str:
     if isinstance(cell, int) or abs(cell) >= 100:
         return f"{cell:,.0f}"
     return f"{cell:.1f}" if abs(cell) >= 10 else f"{cell:.2f}"
+
+
+def run_suites(
+    suites: Mapping[str, Callable[[argparse.Namespace], Table]], args: argparse.Namespace
+) -> dict[str, Table]:
+    """Run each suite on one thread, and print its table, or all as JSON under `args.json`."""
+    about = info()
+    if not args.json:
+        print(f"samedraw {about['version']}, {about['isa']}, torch {about['torch']}.")
+        print("A read is the time that NumPy takes to find the maximum of the same bytes.")
+    tables = {}
+    for name, suite in suites.items():
+        with threads(1):
+            tables[name] = suite(args)
+        if not args.json:
+            print(f"\n{tables[name].markdown()}", flush=True)
+    if args.json:
+        print(json.dumps({"info": about, "suites": tables}, default=asdict))
+    return tables
 
 
 def draw_chart(table: Table, path: Path) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from samedraw.bench import timing
 from samedraw.bench.baseline import sort_sampler
 from samedraw.bench.report import Cell, Table
-from samedraw.bench.timing import Cost, Rotation, Step, micros, threads
+from samedraw.bench.timing import Cost, Rotation, Step, micros
 from samedraw.bench.workloads import ROWS, VOCAB_SIZE, WORKLOADS, make_logits
 from samedraw.runner import Runner
 
@@ -95,7 +96,7 @@ def _speed_up(stepper: Callable[[int], Step], logits: Tensor, rows: int, rounds:
 
     def timed(count: int) -> float:
         step, batches = sides[count]
-        with threads(count):
+        with timing.threads(count):
             step(next(batches))  # wakes the threads
             return micros(step, next(batches))
 
@@ -109,7 +110,7 @@ def _mixed_stepper(rows: int) -> Step:
     return lambda batch: runner.step(ids, batch)
 
 
-def two_threads(args: argparse.Namespace) -> Table:
+def threads(args: argparse.Namespace) -> Table:
     """What a second thread gives, for a batch and for one row."""
     logits = make_logits()
     rows: list[list[Cell]] = [

@@ -165,35 +165,33 @@ def add_detect(parser: argparse.ArgumentParser) -> None:
     flags.add_watermark_arguments(parser)
 
 
+def _suite(name: str) -> str:
+    if name not in ("all", *SUITES):
+        raise argparse.ArgumentTypeError(
+            f"choose all, or from {', '.join(SUITES)}, not {name!r}; the other suites run from "
+            "samedraw's source folder, as `python benchmarks/cpu.py SUITE`"
+        )
+    return name
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suites",
         nargs="*",
+        type=_suite,
         metavar="SUITE",
         help=f"all, or some of: {', '.join(SUITES)} (default: workloads)",
     )
     parser.add_argument(
-        "--rounds", type=int, default=21, help="timings behind each median (default: 21)"
+        "--rounds",
+        type=flags.positive_int,
+        default=21,
+        help="timings behind each median (default: %(default)s)",
     )
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="gives the inputs suite its real logits",
-    )
-    parser.add_argument(
-        "--score-rows",
-        type=int,
-        default=8192,
-        help="rows in the suites that score; the default needs 12 GiB, and 16 for hidden",
-    )
-    parser.add_argument(
-        "--hidden-size", type=int, default=896, metavar="N", help="the width in the hidden suite"
-    )
-    parser.add_argument(
-        "--hidden-dtype",
-        choices=["float32", "bfloat16"],
-        default="float32",
-        help="its type; bfloat16 takes hours on a CPU with no instructions for it",
     )
     parser.add_argument(
         "--chart",

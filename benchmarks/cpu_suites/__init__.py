@@ -1,0 +1,1 @@
+"""The suites of benchmarks/cpu.py."""
