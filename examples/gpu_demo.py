@@ -19,6 +19,7 @@ from samedraw.cli import report, report_errors, terminal
 from samedraw.cli.engine import Engine
 from samedraw.cli.job import Job, make_requests
 from samedraw.cli.model import Model, ModelSpec, Vocabulary
+from samedraw.text import Detokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import emulation
@@ -64,7 +65,7 @@ def check_workloads(model: Model, vocabulary: Vocabulary, device: str) -> None:
     texts = []
     for row, name in enumerate(gpu_workloads.NAMES):
         tokens = [token for lists in whole for token in lists.sampled_token_ids[row]]
-        texts.append((name, json.dumps(vocabulary.decode_after(prompt, tokens))))
+        texts.append((name, json.dumps(Detokenizer(vocabulary, prompt).read(tokens))))
     sets = [entry.kept_token_ids for lists in whole for (entry,) in lists.logprobs]
     texts.append(("longest kept set", f"{max(len(ids or ()) for ids in sets):,} tokens"))
     console.print(terminal.labelled([("prompt", json.dumps(gpu_workloads.PROMPT)), *texts]))

@@ -20,7 +20,6 @@ from samedraw import _check_defaults as defaults
 from samedraw.check.client import Client
 from samedraw.check.discovery import discover
 from samedraw.check.judge import Judge
-from samedraw.check.plan import Plan
 from samedraw.check.records import Run
 from samedraw.check.session import Session
 
@@ -64,7 +63,7 @@ def tokens_needed(fault, options, seed):
     client = Client("http://server", "SAMEDRAW_API_KEY", 1, 1)
     with direct(server=fault.plant(Simulated(**options))):
         judge = Judge(Run(discover(client, None, None), seed), defaults.DRIFT)
-        plan, session = Plan(judge.run.server, seed), Session(client, judge, None, lambda *_: None)
+        plan, session = judge.plan, Session(client, judge, None, lambda *_: None)
         if fault.check not in (None, *plan.checks):
             return float("nan")
         checks = [fault.check] if fault.check else plan.checks
@@ -76,7 +75,7 @@ def tokens_needed(fault, options, seed):
             count += sum(len(choice.tokens) for one in replies for choice in one.choices)
             if count > 1.1 * judged:
                 judged = count
-                if judge.has_faults():
+                if any(check.verdict == "failed" for check in judge.checks("")):
                     return count
             if count > _MOST_TOKENS:
                 return float("inf")

@@ -156,7 +156,7 @@ def not_a_number(call, server):
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (cut_stream, "cut a stream short"),
+        (cut_stream, "cut a streamed reply short"),
         (not_a_number, "should be a finite number"),
         (lambda *_: Answer(b"{", headers={"Content-Length": 99}), "broke off a reply"),
         (lambda *_: Answer(b" " * (client.LARGEST_REPLY + 1)), "more than 16 MiB"),
@@ -226,6 +226,7 @@ def test_no_more_requests_are_in_flight_than_asked_and_no_proxy_is_used(monkeypa
         (["URL/?key=secret"], "no password, query or fragment"),
         (["missing.jsonl"], "neither a file nor a URL"),
         (["run.jsonl", "--save", "copy.jsonl"], "--save is for a server's URL"),
+        (["run.jsonl", "--rounds", "4"], "for a server, not a saved run"),
     ],
 )
 def test_a_bad_argument_gets_one_line(flags, message, capsys, tmp_path, monkeypatch):

@@ -35,7 +35,9 @@ def test_a_run_that_version_1_saved_is_still_judged():
     assert deployment.unfinished is None
     assert (verdicts["temperature"], verdicts["top_k"]) == ("proved", "proved")
     assert verdicts["context"] == "consistent"
-    assert report.passed, report
+    assert report.status == 2, "the sample has the probes of only a few checks"
+    unsent = [name for name in verdicts if verdicts[name] == "not checked"]
+    assert check.run(SAMPLES / "version-1.jsonl", allow_unchecked=unsent).passed
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_an_interrupted_run_keeps_what_it_had_and_does_not_pass(tmp_path):
     assert len((tmp_path / "run.jsonl").read_text().splitlines()) == 21
     assert report.status == 2
     assert report.obstacles == ["The run did not finish: the saved run was cut short"]
-    assert "proved" in report.deployments[0].summary
+    assert "proved" in report.deployments[0].overview
 
 
 def test_a_last_line_that_was_cut_is_left_out(file):

@@ -143,12 +143,37 @@ def answering(status, message, name):
 def test_a_refused_parameter_is_not_checked_and_one_that_breaks_the_server_fails(status, only):
     only("temperature", "min_p")
     refused = run(answering(status, "not with drafts", "min_p"))
-    assert refused.passed
+    assert refused.status == 2
+    assert "refused the checks 'min_p'" in repr(refused)
     assert verdicts(refused)["min_p"] == "not checked"
     assert reasons(refused)["min_p"] == "the server refused it: not with drafts"
     broken = run(answering(500, "kernel fault", "min_p"))
     assert broken.status == 1
     assert reasons(broken)["min_p"] == "the server failed with status 500: kernel fault"
+
+
+def test_a_refusal_passes_only_if_that_check_is_allowed_to_be_unchecked(only):
+    only("temperature", "top_k", "min_p")
+    server = answering(400, "not with drafts", "min_p")
+    assert run(server, allow_unchecked=["min_p"]).passed
+    assert run(server, allow_unchecked=["top_k"]).status == 2
+    assert "'minp', which is not a check" in repr(run(Simulated(), allow_unchecked="minp"))
+    assert run(ignoring("top_k")(Simulated()), allow_unchecked=["top_k"]).status == 1
+
+
+def test_a_run_that_decides_few_of_its_checks_does_not_pass(only):
+    """Most probes need a field that confines the reply, and this server takes neither."""
+    simulated = Simulated(**STOCK)
+
+    def server(call):
+        is_confined = (call.body or {}).keys() & {"allowed_token_ids", "logit_bias"}
+        return Answer({"message": "no"}, 400) if is_confined else simulated(call)
+
+    only(*SOME)
+    report = run(server)
+    assert verdicts(report)["whole vocabulary"] == "consistent"
+    assert report.status == 2
+    assert "5 of the 6 checks" in repr(report)
 
 
 def test_a_replica_that_refuses_what_the_others_take_fails(only):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from samedraw.cli.model import CachedSequence, Model, ModelSpec, Vocabulary
+from samedraw.text import Detokenizer
 
 transformers = pytest.importorskip("transformers")
 
@@ -43,8 +44,17 @@ def test_spaces_survive_a_tokenizer_that_strips_the_first(tiny, tmp_path):
     shutil.copy(f"{tiny.folder}/config.json", tmp_path)
     vocabulary = Vocabulary(str(tmp_path))
     assert [vocabulary.piece(i) for i in (1, 2, 99)] == [" b", "b", ""]
-    assert vocabulary.decode_after([0], [1, 2]) == " bb"
+    assert Detokenizer(vocabulary, [0]).read([1, 2]) == " bb"
     assert [vocabulary.encode_after([0], text) for text in (" b", "b")] == [[1], [2]]
+
+
+def test_a_damaged_generation_config_is_refused_and_a_missing_one_is_not(cli, tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "generation_config.json"
+    config.write_text('{"eos_token_id": [257, 10],}')
+    assert config.name in cli.error("generate", tmp_path, "x")
+    config.unlink()
+    assert Vocabulary(str(tmp_path)).eos_token_ids == [257]
 
 
 def test_a_folder_that_lacks_a_part_is_refused(cli, tiny, tmp_path):

@@ -1,7 +1,5 @@
 """Name the fault behind tokens that cannot be right, by finding a wrong rule that draws them."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +20,7 @@ _Suspect = Callable[[Draws], Outcome]
 
 
 class Causes:
-    """Explains the refuted completions of one run."""
+    """Explains the completions of one run that have a token which cannot be right."""
 
     def __init__(self, everything: Sequence[Draws]) -> None:
         self._all = everything
@@ -64,7 +62,7 @@ class Causes:
 
     @functools.cached_property
     def _common_cause(self) -> str | None:
-        """Some faults show in every check, so the whole run is asked about them."""
+        """A fault that explains the failures of many checks, such as a wrong temperature."""
         failed = [one for own in self._failed.values() for one in own if _is_telling(one)]
         if len({draws.replay.probe.check for draws in failed}) < 3:
             return None
@@ -77,7 +75,7 @@ class Causes:
 
         @functools.cache
         def misses(factor: float) -> int:
-            return _misses(some, functools.partial(_heat, factor=factor))
+            return _misses(some, functools.partial(_at_temperature_times, factor=factor))
 
         near = min(_ROUGH_FACTORS, key=misses) * _FINE_FACTORS
         if (fewest := min(map(misses, near))) <= misses(1.0) / 4:
@@ -88,7 +86,11 @@ class Causes:
         return None
 
     def _has_a_neighbours_parameters(self, draws: Draws) -> bool:
-        """One of so many would fit a miss or two by chance, so it takes more."""
+        """Whether some other probe's parameters give exactly this reply.
+
+        There are so many probes that one would explain a wrong token or two by chance, so the reply
+        must have at least three.
+        """
         if not draws.replay.is_exact or draws.misses(draws.right) < 3:
             return False
         own = dict.fromkeys(_controls(draws.replay.probe))
@@ -97,6 +99,7 @@ class Causes:
 
 
 def _that_fit(rules: list[WrongRule], failed: list[Draws]) -> list[str]:
+    """The causes of the rules that give all these replies, the likeliest first."""
     surprises = {}
     for rule in rules:
         outcomes = [(draws, draws.under(rule)) for draws in failed[:_SAMPLE]]
@@ -128,12 +131,15 @@ def _is_telling(draws: Draws) -> bool:
     return draws.replay.is_exact and is_raw and bool(probe.params.get("temperature"))
 
 
-def _heat(draws: Draws, factor: float) -> Outcome:
+def _at_temperature_times(draws: Draws, factor: float) -> Outcome:
     return draws.replay.run({"temperature": draws.replay.probe.params["temperature"] * factor})
 
 
 def _shift(draws: Draws, by: int) -> Outcome:
-    """The row that wraps around was never reported, so its token is taken as it is."""
+    """Replay with the rows of logprobs moved by `by` positions.
+
+    That leaves the position at one end with no row of its own, so its token counts as right.
+    """
     replay = draws.replay
     outcome = replay.run(values=np.roll(replay.values, by, axis=0))
     wrapped = 0 if by > 0 else -1

@@ -3,8 +3,6 @@
 It follows no redirect and uses no proxy, so nothing goes anywhere but to the URL that it is given.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import ssl
@@ -49,7 +47,7 @@ class Client:
         return bool(self._key)
 
     def without_key(self, text: str) -> str:
-        """For a model's name or a completion. A key as short as "test" is there by chance."""
+        """Hide the key in a model's name or a completion. A short key may be a word, and stays."""
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
     def quote(self, text: str) -> str:
@@ -72,7 +70,7 @@ class Client:
     ) -> None:
         async def work(http: httpx.AsyncClient) -> None:
             for index, request in queue:
-                receive(index, await self._bounded(http, request))
+                receive(index, await self._within_timeout(http, request))
 
         headers = {"Accept-Encoding": "identity"}
         if self._key:
@@ -93,9 +91,9 @@ class Client:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
 
-    async def _bounded(self, http: httpx.AsyncClient, request: Request) -> Response:
+    async def _within_timeout(self, http: httpx.AsyncClient, request: Request) -> Response:
         try:
-            return await asyncio.wait_for(self._patient(http, request), self._timeout)
+            return await asyncio.wait_for(self._with_retries(http, request), self._timeout)
         except asyncio.TimeoutError:
             problem = f"gave no whole reply within the --timeout of {self._timeout:g} s"
         except httpx.ConnectError as error:
@@ -104,8 +102,8 @@ class Client:
             problem = f"broke off a reply ({self.quote(str(error)) or type(error).__name__})"
         raise CheckError(f"{self.url} {problem}")
 
-    async def _patient(self, http: httpx.AsyncClient, request: Request) -> Response:
-        """A server with a short queue, such as llama-server, resets some connections of a burst."""
+    async def _with_retries(self, http: httpx.AsyncClient, request: Request) -> Response:
+        """Retry after a reset. A server with a short queue resets some connections of a burst."""
         for pause in _PAUSES:
             try:
                 return await self._request(http, request)
@@ -132,7 +130,7 @@ class Client:
 
 
 def _base_url(text: str, key_variable: str) -> str:
-    """Drop what an OpenAI client's URL has at its end."""
+    """Check a URL, and drop the path that an OpenAI client would have at its end, such as /v1."""
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:

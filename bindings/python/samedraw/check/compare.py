@@ -1,7 +1,5 @@
 """Compare two deployments, request by request."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterator
@@ -133,13 +131,16 @@ class _Comparer:
         return True, start if math.isnan(moved) else f"{start}; the logprobs moved by {moved:.2g}"
 
     def _shared_text(self, a: Choice, b: Choice, divergence: int | None) -> str:
-        """Cut at the token where its text is known, and else at the first character to differ."""
+        """The text before the divergence.
+
+        If the tokens' texts are not known, it ends at the first character that differs.
+        """
         if divergence is None:
             return a.text
         words = self._judges[0].run.server.words
         start = "".join(words.get(token) or "\0" for token in a.tokens[:divergence])
         if not (a.text.startswith(start) and b.text.startswith(start)):
-            start = a.text[: common_length([*map(ord, a.text)], [*map(ord, b.text)])]
+            start = a.text[: common_length(a.text, b.text)]
         return start
 
 

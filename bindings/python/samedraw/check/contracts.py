@@ -1,7 +1,5 @@
 """What must hold of any reply, whatever was drawn: its logprobs' form, its end and its text."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -43,11 +41,13 @@ def logprobs_fault(server: Server, probe: Probe, choice: Choice) -> str | None:
 
 
 def shows_named(server: Server, probe: Probe) -> bool:
+    """Whether a reply's logprobs are those of the tokens that the probe named, and not a top n."""
     has_them = server.engine != "sglang" or probe.route == "native"
     return bool(probe.closed) and server.names_tokens and has_them
 
 
 def prompt_fault(probe: Probe, choice: Choice) -> str | None:
+    """What is wrong with the form of the prompt's logprobs, if anything is."""
     rows = choice.prompt_rows
     if not rows:
         return "prompt_logprobs is ignored"
@@ -111,7 +111,7 @@ def shows_ending(probe: Probe, choice: Choice) -> bool:
 
 
 def text_fault(server: Server, probe: Probe, choice: Choice) -> str | None:
-    """Whether a completion's text is that of its tokens, up to its stop string."""
+    """What is wrong with a completion's text, which must be its tokens' up to a stop string."""
     if not all(server.words.get(token) for token in choice.tokens):
         return None
     whole = "".join(server.words[token] for token in choice.tokens)

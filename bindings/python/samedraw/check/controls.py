@@ -1,7 +1,5 @@
 """What each check sends: for every parameter, settings under which a fault in it would show."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +32,7 @@ class Control:
     params: dict[str, Any]
     wrong_rules: list[WrongRule]
     closed: list[int]
+    """The only tokens that its replies may hold, or none for the whole vocabulary."""
     length: int | None = None
     """Its `max_tokens`, if not the usual."""
     prompt_length: int | None = None
@@ -107,7 +106,7 @@ class Controls:
         yield self._cut("eta_cutoff", eta_cutoff=0.4)
         yield self._cut("p_less", p_less=True)
         yield self._field("typical_p", typical_p=0.5)
-        # Only replay knows XTC's coin.
+        # Whether XTC acts on a row is a random choice, which only replay can repeat.
         yield self._field("xtc_probability", xtc_probability=0.5 if self._server.replays else 1.0)
         yield self._field("xtc_threshold", xtc_probability=1.0, xtc_threshold=0.25)
         yield self._field("top_p_decay", top_p=0.95, top_p_decay=0.9)
@@ -157,7 +156,7 @@ class Controls:
         yield self._field("dry_breaker_ids", 3, dry_multiplier=2.0, dry_breaker_ids=self._words[:1])
 
     def _repetition_penalty(self) -> Control:
-        """It scales the logits themselves, whose offset logprobs have lost."""
+        """The penalty scales logits, and logprobs differ from those by an unknown offset."""
         server = self._server
         control = self._field("repetition_penalty", repetition_penalty=1.8)
         if server.has_samedraw or server.mode == "raw_logits":
@@ -225,7 +224,7 @@ class Controls:
             yield Control("logprobs_mode", params, [rule], self._words, 8, options={"mode": mode})
 
     def _routes(self) -> Iterator[Control]:
-        """Each route has code of its own for parameters and for logprobs."""
+        """Probes of each endpoint, since each has its own code for parameters and logprobs."""
         params = {"temperature": 2.0, "top_k": 5, "top_p": 0.9}
         rules = [ignored("top_k")]
         for check, options in (

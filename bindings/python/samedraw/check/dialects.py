@@ -3,8 +3,6 @@
 Every request states all the common fields, since a server fills in the rest from its model.
 """
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -33,7 +31,9 @@ class Dialect(ABC):
     """The parameters that it takes without samedraw."""
     filter_order: ClassVar[list[str]]
     closures: ClassVar[tuple[Closure, ...]] = ("logit_bias",)
+    """The fields that may confine a reply to a few tokens, in the order to try them."""
     closing_bias: ClassVar[float] = 300.0
+    """The `logit_bias` that does so."""
     tops: ClassVar[tuple[int, ...]] = (20, 5)
     """The numbers of top logprobs to try."""
     scores_prompts: ClassVar[bool] = True
@@ -45,7 +45,7 @@ class Dialect(ABC):
     def request(self, probe: Probe) -> Request: ...
 
     def tokenize(self, text: str) -> Request:
-        """A request whose reply has the text's tokens. This route is open behind any gateway."""
+        """A request for the text's tokens. It uses /v1/completions, which every gateway passes."""
         body = {"model": self.server.model, "prompt": text, "max_tokens": 1}
         return Request(path="/v1/completions", body=body | {"return_token_ids": True})
 
@@ -131,7 +131,7 @@ class Vllm(Dialect):
 
 
 class Sglang(Dialect):
-    """Only /generate gives the ids of top logprobs, and takes named ones."""
+    """SGLang's API. Only /generate gives the ids of top logprobs, and takes named tokens."""
 
     title = "SGLang"
     owner = "sglang"
@@ -147,7 +147,7 @@ class Sglang(Dialect):
         server, fields = self.server, self._fields(probe)
         extras = self._take_extras(fields)
         if server.has_samedraw and probe.mode.startswith("raw"):
-            # SGLang's own penalty would be part of the raw logits. There it has samedraw's meaning.
+            # SGLang's own penalty would change the raw logits, so samedraw's is used.
             extras["repetition_penalty"] = fields.pop("repetition_penalty")
         if server.has_samedraw and probe.mode != server.mode:
             extras["logprobs_mode"] = probe.mode
@@ -170,7 +170,7 @@ class Sglang(Dialect):
 
 
 class LlamaCpp(Dialect):
-    """It names no tokens, but it gives enough top logprobs to hold the closed vocabulary."""
+    """llama-server's API. It takes no named tokens, so a long top n must hold the closed ones."""
 
     title = "llama-server"
     owner = "llamacpp"
@@ -223,8 +223,8 @@ class LlamaCpp(Dialect):
         fields["penalty_last_n"] = probe.params.get("penalty_last_n", -1)
         fields.setdefault("seed", -1)
         order = fields.pop("filter_order") or self.filter_order
-        stages = ["penalties", "dry", *order]
-        fields["samplers"] = ["typ_p" if stage == "typical_p" else stage for stage in stages]
+        chain = ["penalties", "dry", *order]
+        fields["samplers"] = ["typ_p" if name == "typical_p" else name for name in chain]
         fields["mirostat"] = 0
         renamed = {self._RENAMED.get(name, name): value for name, value in fields.items()}
         return self._openai(probe, renamed, self.server.top)
@@ -238,6 +238,6 @@ def dialect_of(server: Server) -> Dialect:
 
 
 def _flat(value: Any) -> Any:
-    """The engines' free-form mappings hold nothing nested, so that goes as JSON text."""
+    """A nested value as JSON text, since `vllm_xargs` and `custom_params` take only flat ones."""
     is_nested = isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], list))
     return json.dumps(value) if is_nested else value

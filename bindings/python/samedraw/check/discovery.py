@@ -1,7 +1,5 @@
 """Find out what a server offers, by asking it."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter
@@ -61,7 +59,7 @@ def discover(client: Client, model: str | None, engine: Engine | None) -> Server
 
 
 def _identify(client: Client, name: str | None, engine: Engine | None) -> Server:
-    """A server that does not say what it is, such as a gateway, is taken for vLLM."""
+    """Find the engine and the model. A gateway that names no engine is taken for vLLM."""
     request = Request(path="/v1/models")
     models = parse(client, _Models, request, client.fetch([request])[0]).data
     model = next((model for model in models if name in (None, model.id)), None)
@@ -115,19 +113,19 @@ class _Asker:
             server.mode = "raw_logprobs" if kind == "logprobs" else "raw_logits"
 
     def find_samedraw(self) -> None:
-        """An engine without samedraw passes over a control of samedraw's, whatever its value."""
+        """Send a bad value of a control that only samedraw has. A stock engine ignores it."""
         if self.server.engine != "llama.cpp":
             good, bad = self._ask(self._probe(top_h=0.5), self._probe(top_h=-1.0))
             self.server.has_samedraw = good.status == 200 and "top_h" in bad.error
 
     def find_replicas(self) -> None:
-        """vLLM and SGLang refuse a data-parallel rank that they lack, and say which they have."""
+        """Ask for a data-parallel rank that is out of range. The refusal gives the range."""
         (reply,) = self._ask(self._probe().model_copy(update={"replica": _MOST_REPLICAS}))
         if found := re.search(r"out of range \[0, (\d{1,3})\)", reply.error):
             self.server.replicas = max(int(found[1]), 1)
 
     def find_words(self) -> None:
-        """Force each common token of the passage in turn, which gives its text."""
+        """Find the closed vocabulary. Forcing each common token of the passage gives its text."""
         server = self.server
         common = [token for token, _ in Counter(server.passage[1:]).most_common(20)]
         server.names_tokens = server.engine != "llama.cpp"
@@ -164,7 +162,11 @@ class _Asker:
                 self.server.eos = reply.probe.closed[0]
 
     def has_samedraws_noise(self) -> bool:
-        """Whether every draw replays. Text of two tokens keeps even an n-gram drafter busy."""
+        """Whether replay gives every draw of a few replies.
+
+        Most have only two distinct tokens, so that even an n-gram drafter makes drafts, which
+        change a stock engine's noise.
+        """
         if self.server.engine != "vllm":
             return False
         words = list(self.server.words)

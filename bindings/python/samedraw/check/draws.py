@@ -1,7 +1,5 @@
 """What one completion's tokens say about the sampler: by replay, or else by likelihood."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -29,14 +27,14 @@ _NUDGES = 64
 
 
 class Draws:
-    """The evidence in one completion."""
+    """The evidence in one completion, for the right rule and against the probe's wrong rules."""
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
         self.right = replay.run()
         self._steady = self._steady_rows()
         kept = np.isfinite(self.right.values)
-        # Where the server's cut could differ, a tie there says nothing about the odds.
+        # The rows that statistics use: the server's kept set is certain, and shows its token.
         self._counted = self._steady & replay.at_drawn(kept & replay.shown)
         if replay.is_exact:
             self._matched = self.right.tokens == replay.tokens
@@ -57,7 +55,7 @@ class Draws:
         for rule in replay.probe.wrong_rules:
             self._weigh(rule)
         self.for_tilts = self._tilts()
-        """The same for wrong distributions that any probe can show."""
+        """The same for a wrong temperature or a wrong tail, which any probe can show."""
 
     def under(self, rule: WrongRule) -> Outcome:
         """What a server with that fault would have made of the same rows."""
@@ -126,7 +124,10 @@ class Draws:
             self.against[rule.cause] = -self.for_rules[rule.cause] / _ODDS_TO_RULE_OUT
 
     def _log_ratio(self, wrong: Floats) -> float:
-        """Both likelihoods are those given that the token is one that the row shows."""
+        """The log likelihood of the tokens under `wrong`, less that under the right rule.
+
+        Both are conditional on each token being one that its row shows.
+        """
         replay = self.replay
         right, wrong = (
             replay.at_drawn(log_softmax(np.where(replay.shown, values, -np.inf)))[self._counted]
@@ -135,6 +136,7 @@ class Draws:
         return float((wrong - right).sum())
 
     def _tilts(self) -> dict[str, float]:
+        """The log likelihood ratios of wrong temperatures, and of wrong odds outside the top n."""
         replay, params = self.replay, self.replay.probe.params
         ratios = {}
         if not replay.is_exact:
@@ -159,7 +161,7 @@ def temperature_cause(factor: float) -> str:
 
 
 def log_softmax(values: Floats) -> Floats:
-    """Of each row. One that is all -inf stays so."""
+    """The log-softmax of each row. A row that is all -inf stays so."""
     totals = np.logaddexp.reduce(values, axis=-1, keepdims=True)
     result: Floats = values - np.where(np.isfinite(totals), totals, 0)
     return result

@@ -1,7 +1,5 @@
 """How far two sets of logprobs for the same context are apart."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,7 +39,7 @@ def gap_for(probe: Probe, first: Row, second: Row) -> float:
 
 
 def exceeds(gaps: Sequence[float], limit: float) -> bool:
-    """Medians tell a wrong context from rounding. That of a few gaps may be thrice the usual."""
+    """Whether the median gap is past the limit. A median of few gaps is allowed three times it."""
     return statistics.median(gaps) > limit * (3 if len(gaps) < _FEW_POSITIONS else 1)
 
 

@@ -1,7 +1,5 @@
 """Gather a run's evidence by check, and give each check its verdict."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict
@@ -21,6 +19,8 @@ from samedraw.check.report import Check, curl
 
 # The checks that have no probes of their own, but read all the others'.
 _SHARED = ("distribution", "logprobs", "logprob_token_ids", "context")
+REFUSED = "the server refused it: "
+"""How the reason of a refused check starts."""
 _NO_REPEAT = "a seed does not repeat a reply"
 
 
@@ -33,25 +33,33 @@ class _Fault(NamedTuple):
 
 @dataclass
 class _Tally:
+    """The evidence for one check."""
+
     tokens: int = 0
+    """How many tokens were as they should be."""
     is_exact: bool = True
+    """Whether replay proved them all."""
     faults: list[_Fault] = field(default_factory=list)
     refusal: str | None = None
+    """The server's message, if it refused a probe."""
+    unusable: str | None = None
+    """Why a reply that the server did give cannot be judged."""
     against: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """The weight against each fault that the check should rule out. The first is required."""
+    """The evidence against each fault, of which 1 rules it out. A pass needs that for the first."""
 
 
 class Judge:
-    """Judges a run, which may still grow. Only the verdicts are worked out anew each time."""
+    """Judges a run, which may still grow. Each reply is replayed only once."""
 
     def __init__(self, run: Run, drift_limit: float) -> None:
         self.run, self._limit = run, drift_limit
+        self.plan = Plan(run.server, run.seed)
         self._draws: dict[str, list[Draws]] = {}
         self._endings: dict[tuple[str, int], tuple[str, str] | None] = {}
         self._tallies: dict[str, _Tally] = {}
 
     def draws_of(self, exchange: Exchange) -> list[Draws]:
-        """Logprobs of the wrong form fail their own check, and say nothing about the draws."""
+        """The evidence in each completion of a reply, unless its logprobs are malformed."""
         server, probe = self.run.server, exchange.probe
         if probe.name not in self._draws:
             self._draws[probe.name] = [
@@ -68,18 +76,14 @@ class Judge:
             name
             for name, tally in self._tallies.items()
             if tally.tokens
-            and not (tally.faults or tally.refusal)
+            and not (tally.faults or tally.refusal or tally.unusable)
             and any(weight < 1 for weight in tally.against.values())
         ]
 
-    def has_faults(self) -> bool:
-        self._gather()
-        return any(tally.faults for tally in self._tallies.values())
-
     def checks(self, key_variable: str) -> list[Check]:
-        """A failure's `curl` command takes this server's key from `key_variable`."""
+        """Every check with its verdict. A failure's `curl` reads its key from `key_variable`."""
         self._gather()
-        plan = Plan(self.run.server, self.run.seed)
+        plan = self.plan
         causes = Causes(
             [draws for one in self._exchanges() for draws in self._draws.get(one.probe.name, [])]
         )
@@ -101,7 +105,9 @@ class Judge:
         if tally.tokens and weight >= 1:
             return Check(name, "proved" if tally.is_exact else "consistent", tally.tokens)
         if tally.refusal:
-            reason = f"the server refused it: {tally.refusal}"
+            reason = REFUSED + tally.refusal
+        elif tally.unusable:
+            reason = f"a reply cannot be judged: {tally.unusable}"
         elif tally.tokens:
             reason = f"too few tokens could have shown that {required}"
         else:
@@ -124,22 +130,26 @@ class Judge:
         return [draws for one in own for draws in self.draws_of(one)]
 
     def _exchanges(self) -> list[Exchange]:
-        """In an order that does not depend on which reply came first."""
+        """The run's exchanges, in an order that does not depend on which reply came first."""
         return sorted(self.run.exchanges, key=lambda one: (len(one.probe.name), one.probe.name))
 
     def _gather(self) -> None:
+        """Fill the tallies anew from all the replies so far."""
         self._tallies = defaultdict(_Tally)
         raw_rows = RawRows(self.run.exchanges)
         for exchange in self._exchanges():
             probe, tally = exchange.probe, self._tallies[exchange.probe.check]
             for rule in probe.wrong_rules:
                 tally.against.setdefault(rule.cause, 0)
+            # The check that lacks its evidence if there is no reply to judge.
+            lacking = self._tallies["context"] if probe.rescores and not probe.closed else tally
             if exchange.status >= 500 and exchange.status != HTTPStatus.NOT_IMPLEMENTED:
                 cause = f"the server failed with status {exchange.status}: {exchange.error}"
                 tally.faults.append(_Fault(cause, exchange))
-            elif exchange.status != 200 or exchange.error:
-                refused = self._tallies["context"] if probe.rescores and not probe.closed else tally
-                refused.refusal = exchange.error or f"status {exchange.status}"
+            elif exchange.status != 200:
+                lacking.refusal = exchange.error or f"status {exchange.status}"
+            elif exchange.error:
+                lacking.unusable = exchange.error
             elif len(exchange.choices) != probe.n:
                 cause = "n is ignored" if exchange.choices else "a reply has no completion"
                 tally.faults.append(_Fault(cause, exchange))
@@ -230,7 +240,7 @@ class Judge:
         tally.faults.append(_Fault(cause, exchange, detail))
 
     def _add_uneven_refusals(self) -> None:
-        """Else the replicas that answer a check would pass it for one that refuses it."""
+        """Fail a check that one replica refuses and others take, since those would pass it."""
         routed = [one for one in self._exchanges() if one.probe.replica is not None]
         answering: dict[str, set[int | None]] = defaultdict(set)
         for exchange in routed:
@@ -244,7 +254,7 @@ class Judge:
                 self._tallies[probe.check].faults.append(_Fault(cause, exchange))
 
     def _add_likelihoods(self) -> None:
-        """A repeated request has no noise of its own, so it is left out."""
+        """Run the statistical tests. A repeat is left out, since its noise is not independent."""
         ratios: dict[tuple[str, str], list[tuple[float, Exchange]]] = defaultdict(list)
         pooled = self._tallies["distribution"]
         pooled.is_exact = False
@@ -267,6 +277,7 @@ class Judge:
                 self._tallies[check].faults.append(_Fault(cause, clearest, detail))
 
     def _add_repeats(self) -> None:
+        """Test that a request which is sent twice with one seed gets the same reply."""
         draws = {one.replay.probe.name: one for one in self._own_draws("seed")}
         pairs = [
             (draws[name], second)
@@ -292,6 +303,7 @@ class Judge:
                     tally.faults.append(_Fault(cause, second.replay.exchange, detail))
 
     def _add_independence(self, check: str, cause: str) -> None:
+        """Test that the replies of `check` do not share their noise."""
         groups: dict[str, list[Draws]] = defaultdict(list)
         for draws in self._own_draws(check):
             groups[draws.replay.probe.name if check == "n" else ""].append(draws)

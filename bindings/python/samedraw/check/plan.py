@@ -1,7 +1,5 @@
 """Turn the controls into the probes for one server."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,14 +13,20 @@ _PREFIXES = 6
 
 
 class Plan:
-    """The same seed gives every server of a model the same probes, so that runs can be compared."""
+    """The probes for one server. They depend on the seed, so runs with one seed can be compared."""
 
     def __init__(self, server: Server, seed: int) -> None:
         self._server, self._seed, self._dialect = server, seed, dialect_of(server)
         self._controls: list[Control] = []
+        self.expected: set[str] = set()
+        """The checks whose parameters the engine takes, whether or not they can be sent."""
         self.left_out: dict[str, str] = {}
         """The checks that this server cannot be given, each with the reason."""
         for control in Controls(server):
+            if not self._engine_takes(control):
+                self.left_out[control.check] = f"{self._dialect.title} does not take it"
+                continue
+            self.expected.add(control.check)
             if reason := self._obstacle(control):
                 self.left_out[control.check] = reason
             else:
@@ -81,13 +85,16 @@ class Plan:
                 name, prompt = f"{base.name} at {position}", probe.prompt + tokens[:position]
                 yield base.model_copy(update={"name": name, "prompt": prompt})
 
+    def _engine_takes(self, control: Control) -> bool:
+        if control.check == "logprobs_mode":
+            return self._server.has_samedraw
+        if control.check == "prompt_logprobs":
+            return self._dialect.scores_prompts
+        return all(map(self._dialect.takes, control.params))
+
     def _obstacle(self, control: Control) -> str | None:
-        server, dialect, check = self._server, self._dialect, control.check
-        if not all(map(dialect.takes, control.params)) or (
-            (check == "logprobs_mode" and not server.has_samedraw)
-            or (check == "prompt_logprobs" and not dialect.scores_prompts)
-        ):
-            return f"{dialect.title} does not take it"
+        """What this server lacks that the control's probes need, if anything."""
+        server, check = self._server, control.check
         if control.closed and not server.closure:
             return "the server takes neither allowed_token_ids nor logit_bias"
         if check == "ignore_eos" and server.eos is None:
@@ -126,7 +133,11 @@ class Plan:
         )
 
     def _usual_mode(self, route: str) -> Mode:
-        """SGLang's OpenAI routes show the closed words only as the top of the edited row."""
+        """Raw logprobs if a request can ask for them, or else the server's own mode.
+
+        SGLang's OpenAI routes take no named tokens, so there the closed words show only as the top
+        n of the edited row.
+        """
         server = self._server
         can_choose = server.has_samedraw and (route == "native" or server.engine != "sglang")
         return "raw_logprobs" if can_choose else server.mode

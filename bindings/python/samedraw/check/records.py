@@ -1,9 +1,7 @@
-"""What a run holds: the server, the probes sent to it and its replies, in no engine's own terms.
+"""What a run holds: the server, the probes and the replies, in one form for all engines.
 
 These are also the lines of a saved run, so a change here must still read every earlier file.
 """
-
-from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """Run a reply's own logprobs through samedraw's sampler, so that no rule is written twice."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +20,7 @@ Bools = NDArray[np.bool_]
 TOLERANCE = 1e-3
 """How far a logprob in fp32 may be from the value that the server's sampler used."""
 UNKNOWN_TOKEN = 2**30
-"""It takes up a position in a prompt, and matches nothing."""
+"""Stands for a prompt token whose id is not known. It equals no token of the model."""
 _FILTERS = ("top_k", "top_p", "min_p")
 # What is still to be applied to values of each mode that is not raw.
 _STILL_TO_APPLY = {
@@ -183,5 +181,5 @@ def sampling_params(fields: Mapping[str, Any]) -> SamplingParams:
 
 
 def _for_part(fields: dict[str, Any], mass: float) -> dict[str, Any]:
-    """Restate top-p as a share of the mass that a row shows. Such probes have temperature 1."""
+    """Restate top-p as a share of the mass that a row shows. This needs a temperature of 1."""
     return fields | {"top_p": min(fields.get("top_p", math.inf) / mass, 1.0)}

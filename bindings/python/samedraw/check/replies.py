@@ -150,10 +150,10 @@ class Reader:
         body = parse(self._client, _Body, request, response)
         return (body.choices[0].prompt_token_ids or []) if body.choices else body.tokens
 
-    def _events(self, stream: bytes) -> list[bytes]:
-        events = [line[5:].strip() for line in stream.splitlines() if line.startswith(b"data:")]
+    def _events(self, body: bytes) -> list[bytes]:
+        events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
         if events[-1:] != [b"[DONE]"]:
-            raise CheckError(f"{self._client.url} cut a stream short: it did not end with [DONE]")
+            raise CheckError(f"{self._client.url} cut a streamed reply short, with no [DONE]")
         return events[:-1]
 
     def _choices(self, probe: Probe, bodies: list[_Body]) -> list[Choice]:
@@ -169,7 +169,7 @@ class Reader:
         return choices
 
     def _has_gaps(self, probe: Probe, body: _Body, choices: list[Choice]) -> bool:
-        """llama-server gives one entry for all the tokens of a character."""
+        """Whether tokens are missing. llama-server gives one entry for a character's tokens."""
         if self._server.engine != "llama.cpp" or probe.closed or not (body.usage and choices):
             return False
         return body.usage.completion_tokens > len(choices[0].tokens)
@@ -193,7 +193,7 @@ class Reader:
         return choice
 
     def _id(self, name: str) -> int | None:
-        """SGLang names a token by its text, which is known for the closed vocabulary."""
+        """The id in a token's name. SGLang gives only its text, which the closed words have."""
         digits = name.removeprefix(_ID_PREFIX)
         if digits != name and digits.isdecimal() and len(digits) < 10:
             return int(digits)

@@ -1,7 +1,5 @@
 """The results, as plain data."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
@@ -58,7 +56,7 @@ class Deployment:
         return [check for check in self.checks if check.verdict == "failed"]
 
     @property
-    def summary(self) -> str:
+    def overview(self) -> str:
         """How many checks have each verdict."""
         counts = Counter(check.verdict for check in self.checks)
         order: tuple[Verdict, ...] = ("failed", "proved", "consistent", "not checked")
@@ -112,7 +110,7 @@ class Comparison:
         return bool(self.failures) or self.drift > self.limit
 
     @property
-    def summary(self) -> str:
+    def overview(self) -> str:
         """How many pairs have each verdict, and the drift."""
         counts = Counter(pair.verdict for pair in self.pairs)
         order: tuple[Likeness, ...] = ("different", "within drift", "identical")
@@ -162,10 +160,10 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"samedraw check {self.result}", *self.obstacles]
         for deployment in self.deployments:
-            lines.append(f"{deployment.source}: {deployment.summary}")
+            lines.append(f"{deployment.source}: {deployment.overview}")
             lines += [f"  {check.name}: {check.reason}" for check in deployment.failures]
         if self.comparison:
-            lines.append(f"Compared: {self.comparison.summary}")
+            lines.append(f"Compared: {self.comparison.overview}")
             lines += [f"  {pair.name}: {pair.explanation}" for pair in self.comparison.failures]
         return "\n".join(line.encode("unicode_escape").decode() for line in lines)
 

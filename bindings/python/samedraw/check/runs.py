@@ -1,9 +1,8 @@
 """Check a server or a saved run, and compare it with another."""
 
-from __future__ import annotations
-
 import contextlib
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from samedraw import _check_defaults as defaults
@@ -11,11 +10,12 @@ from samedraw.check import saved
 from samedraw.check.client import Client
 from samedraw.check.compare import compare
 from samedraw.check.discovery import discover
-from samedraw.check.judge import Judge
+from samedraw.check.judge import REFUSED, Judge
 from samedraw.check.records import CheckError, Engine, Run
 from samedraw.check.report import (
     AGAINST_KEY_VARIABLE,
     KEY_VARIABLE,
+    Check,
     Deployment,
     Report,
     describe,
@@ -32,6 +32,7 @@ def run(
     target: Source,
     *,
     against: Source | None = None,
+    allow_unchecked: Collection[str] = (),
     save: Source | None = None,
     drift: float = defaults.DRIFT,
     exact: bool = False,
@@ -50,6 +51,8 @@ def run(
     Args:
         target: A server's URL, or a saved run.
         against: Another, which is checked too and compared with the target.
+        allow_unchecked: The names of checks that may end as "not checked". Otherwise a run does not
+            pass if the server refuses a check, or if most checks could not be decided.
         save: A file for the target's run, which is written as the replies arrive.
         drift: The most by which logprobs for one context may differ, as a median over a reply.
         exact: Demand that the two give the same bits.
@@ -63,6 +66,8 @@ def run(
     """
     sources = [os.fspath(source) for source in (target, against) if source is not None]
     _check_arguments(sources, save, exact, engine)
+    if not any(map(is_url, sources)) and (model, engine, seed, rounds) != (None, None, None, 1):
+        raise CheckError("--model, --engine, --seed and --rounds are for a server, not a saved run")
     limits = {"drift": drift, "rounds": rounds, "concurrency": concurrency, "timeout": timeout}
     for name, value in limits.items():
         if not 0 < value < 1e6:
@@ -94,7 +99,8 @@ def run(
             writer.end(runs[0])
 
     names = [clients[i].url if i in clients else source for i, source in enumerate(sources)]
-    return _report(names, judges, drift, exact)
+    allowed = {allow_unchecked} if isinstance(allow_unchecked, str) else set(allow_unchecked)
+    return _report(names, judges, allowed, drift, exact)
 
 
 def is_url(source: str) -> bool:
@@ -116,7 +122,9 @@ def _check_arguments(
         raise CheckError(f"--save would overwrite {save}, which is the run to compare with")
 
 
-def _report(names: list[str], judges: list[Judge], drift: float, exact: bool) -> Report:
+def _report(
+    names: list[str], judges: list[Judge], allowed: set[str], drift: float, exact: bool
+) -> Report:
     report = Report([])
     for name, judge, key_variable in zip(names, judges, _KEY_VARIABLES, strict=False):
         run, checks = judge.run, judge.checks(key_variable)
@@ -126,11 +134,29 @@ def _report(names: list[str], judges: list[Judge], drift: float, exact: bool) ->
         )
         if run.unfinished:
             report.obstacles.append(f"The run did not finish: {run.unfinished}")
-        elif all(one.verdict == "not checked" for one in checks if one.name in _ESSENTIAL):
-            report.obstacles.append(f"None of the draws of {name} could be checked")
+        else:
+            report.obstacles += _shortfalls(name, checks, judge.plan.expected, allowed)
+    known = {check.name for side in report.deployments for check in side.checks}
+    for unknown in sorted(allowed - known):
+        report.obstacles.append(f"--allow-unchecked names {unknown!r}, which is not a check")
     if len(judges) == 2:
         try:
             report.comparison = compare(judges[0], judges[1], drift, exact)
         except CheckError as error:
             report.obstacles.append(f"There is no comparison, since {error}")
     return report
+
+
+def _shortfalls(
+    source: str, checks: list[Check], expected: set[str], allowed: set[str]
+) -> Iterator[str]:
+    """The ways in which a run checked too little to pass."""
+    if all(one.verdict == "not checked" for one in checks if one.name in _ESSENTIAL):
+        yield f"None of the draws of {source} could be checked"
+        return
+    unchecked = [one for one in checks if one.verdict == "not checked" and one.name not in allowed]
+    advice = "To pass without a check, name it with --allow-unchecked"
+    if refused := [one.name for one in unchecked if one.reason.startswith(REFUSED)]:
+        yield f"{source} refused the checks {', '.join(map(repr, refused))}. {advice}"
+    elif (missing := sum(one.name in expected for one in unchecked)) > len(expected) / 2:
+        yield f"{missing} of the {len(expected)} checks of {source} were not decided. {advice}"

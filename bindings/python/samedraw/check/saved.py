@@ -1,7 +1,5 @@
 """Saved runs: JSON Lines with a header, a line for each exchange, and a last line."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar
 
@@ -37,7 +35,7 @@ class _Kind(RootModel[dict[str, object]]):
 
 
 class Writer:
-    """Writes each line through at once, so that a run that is killed keeps what it had."""
+    """Flushes each line at once, so that a run that is killed keeps what it had."""
 
     def __init__(self, file: BinaryIO, run: Run) -> None:
         self._file = file

@@ -1,7 +1,5 @@
 """Whether equal seeds give equal replies, and whether replies without them are independent."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,7 +13,7 @@ _LEAST_CHANCE = 1e-6
 _ODDS_AGAINST_LUCK = 1000
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the start that two outputs share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
@@ -24,9 +22,11 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 def weigh_repeat(first: Draws, second: Draws) -> tuple[int, float]:
     """Return how many tokens two replies to one request share, and the evidence against the seed.
 
-    With the same noise, two draws differ only where the distributions do: with a chance of at most
-    their distance for each token, even if noise goes by rank, so long as the ranks are the same.
-    The evidence is the log likelihood ratio of a sampler that often draws anew.
+    If the seed holds, both have the same noise, and a draw can differ only because the
+    distributions do. The chance of that is at most their L1 distance times the number of tokens.
+    That bound also holds for an engine whose noise goes by rank, if both rows have the same ranks.
+
+    The evidence is a log likelihood ratio, for a sampler that often uses new noise.
     """
     ours, theirs = first.replay, second.replay
     shared = common_length(ours.choice.tokens, theirs.choice.tokens)
@@ -48,12 +48,12 @@ def weigh_repeat(first: Draws, second: Draws) -> tuple[int, float]:
 
 
 def weigh_against_luck(first: Draws, shared: int, pairs: int) -> float:
-    """At least 1 if none of `pairs` pairs with fresh noise would share so unlikely a start."""
+    """How surely a shared start is no accident. 1 is 1,000 to 1 against, over all `pairs`."""
     return -float(first.log_chances()[:shared].sum()) / math.log(_ODDS_AGAINST_LUCK * pairs)
 
 
 def find_twin(group: Sequence[Draws], pairs: int) -> Draws | None:
-    """Return a reply that starts as another does, for longer than any of `pairs` pairs could."""
+    """Return a reply that shares a longer start with another than chance could explain."""
     for first, second in itertools.combinations(group, 2):
         shared = common_length(first.replay.choice.tokens, second.replay.choice.tokens)
         if -first.log_chances()[:shared].sum() > ALARM + math.log(pairs):

@@ -1,7 +1,5 @@
 """Send a live server its probes, in waves, until each check is decided."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterable
 
@@ -9,7 +7,6 @@ from samedraw.check.client import Client, Response
 from samedraw.check.compare import common_requests, directly_compared
 from samedraw.check.dialects import dialect_of
 from samedraw.check.judge import Judge
-from samedraw.check.plan import Plan
 from samedraw.check.records import CheckError, Exchange, Probe, Run
 from samedraw.check.replies import Reader
 from samedraw.check.saved import Writer
@@ -25,13 +22,12 @@ class Session:
         self, client: Client, judge: Judge, writer: Writer | None, progress: Progress
     ) -> None:
         self._client, self._judge, self._writer, self._progress = client, judge, writer, progress
-        self._run = judge.run
-        self._plan = Plan(self._run.server, self._run.seed)
+        self._run, self._plan = judge.run, judge.plan
         self._rng = random.Random(self._run.seed)
         self._planned = 0
 
     def check(self, rounds: int) -> None:
-        """Every replica gets every probe. A check that could still hide a fault then gets more."""
+        """Send every probe to every replica, and then more for the checks that are undecided."""
         copies = range(rounds * max(2, self._run.server.replicas))
         checks = self._plan.checks
         for _ in range(1 + _MOST_DOUBLINGS):
@@ -51,7 +47,7 @@ class Session:
         )
 
     def send(self, wanted: Iterable[Probe]) -> list[Exchange]:
-        """The probes go out shuffled, so that unlike rows share batches and take over slots."""
+        """Send probes, shuffled so that unlike requests share batches and reuse slots."""
         run, probes = self._run, sorted(wanted, key=lambda probe: probe.name)
         if run.unfinished:
             return []

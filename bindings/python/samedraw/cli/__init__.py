@@ -1,7 +1,5 @@
 """The `samedraw` command. Each subcommand is a module with `run`, imported only if it is run."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import importlib
@@ -13,16 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import samedraw
-from samedraw.cli import arguments, check_arguments
+from samedraw.cli import arguments
 
-# Each one's summary and arguments. Its code is the module of the same name.
+# Each command's description and arguments. Its code is the module of the same name.
 COMMANDS = {
     "generate": ("Generate text with a Hugging Face model.", arguments.add_generate),
     "score": ("Score a text, or the labels that could follow it.", arguments.add_score),
     "explain": ("Show what each sampling stage does to the next token.", arguments.add_explain),
     "detect": ("Test texts for a watermark.", arguments.add_detect),
     "bench": ("Time the sampler against one read of the logits.", arguments.add_bench),
-    "check": ("Check a running server, or compare two.", check_arguments.add_check),
+    "check": ("Check a running server, or compare two.", arguments.add_check),
     "parity": ("Check every layout and device against one CPU rank.", arguments.add_parity),
     "info": ("Show the versions, instruction set and GPU support.", arguments.add_info),
 }
@@ -35,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        print(samedraw.__version__)  # Only now, since it comes from the extension.
+        print(samedraw.__version__)  # Read only now, since that loads torch.
         parser.exit()
 
 
@@ -68,17 +66,17 @@ def report_errors(action: Callable[[], int]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    if argv[:1] == ["--"]:  # It ends torchrun's own options, and some versions pass it on.
+    if argv[:1] == ["--"]:  # This ends torchrun's options, and some versions pass it on.
         argv = argv[1:]
     overview = _Parser(prog="samedraw", description="Exact, fast sampling for language models.")
     overview.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = overview.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (summary, _) in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    for name, (description, _) in COMMANDS.items():
+        commands.add_parser(name, help=description)
     name = overview.parse_args(argv[:1] or ["--help"]).command
 
-    summary, add_arguments = COMMANDS[name]
-    parser = _Parser(prog=f"samedraw {name}", description=summary, allow_abbrev=False)
+    description, add_arguments = COMMANDS[name]
+    parser = _Parser(prog=f"samedraw {name}", description=description, allow_abbrev=False)
     add_arguments(parser)
     given = _with_hyphens(argv[1:])
     if any(re.match("--watermark(=|ing=|(-second)?-key(=|$))", arg) for arg in given):

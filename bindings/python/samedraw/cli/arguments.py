@@ -1,14 +1,13 @@
 """The commands' arguments. Nothing here loads torch, so that --help is quick."""
 
-from __future__ import annotations
-
 import argparse
+import functools
 import os
-from pathlib import Path
 
+from samedraw import _check_defaults as check_defaults
 from samedraw.bench import SUITES
 from samedraw.cli import flags
-from samedraw.cli.check_arguments import output_file
+from samedraw.cli.flags import output_file
 from samedraw.request_body.names import COMPLETIONS, STOP_STRINGS
 
 DEFAULT_MAX_TOKENS = 64
@@ -74,26 +73,14 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
 
 def add_score(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [TEXT ...] [options]"
-    parser.epilog = "A classifier, such as a reward model, needs no labels: its classes are shown."
+    parser.epilog = (
+        "A classifier, such as a reward model, needs no labels: its classes are shown. Where a "
+        "reward is the logit of token 0, give --label-id 0."
+    )
     _add_model(parser)
     _add_prompts(parser, "TEXT")
     group = parser.add_argument_group("scoring")
-    group.add_argument(
-        "--label",
-        action="append",
-        default=[],
-        type=flags.text,
-        metavar="TEXT",
-        help="score this as a continuation, not the text itself; mind the leading space",
-    )
-    group.add_argument(
-        "--label-id",
-        action="append",
-        default=[],
-        type=flags.non_negative_int,
-        metavar="ID",
-        help="the same for a token id, such as the 0 whose logit is a reward",
-    )
+    _add_tokens(group, "--label", "score this as a continuation, not the text itself")
     group.add_argument(
         "--top", type=flags.non_negative_int, default=0, metavar="N", help="alternatives to show"
     )
@@ -109,22 +96,7 @@ def add_explain(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     _add_prompts(parser)
     group = parser.add_argument_group("explaining")
-    group.add_argument(
-        "--token",
-        action="append",
-        default=[],
-        type=flags.text,
-        metavar="TEXT",
-        help="say which stage removed this token; mind the leading space",
-    )
-    group.add_argument(
-        "--token-id",
-        action="append",
-        default=[],
-        type=flags.non_negative_int,
-        metavar="ID",
-        help="the same for a token id",
-    )
+    _add_tokens(group, "--token", "say which stage removed this token")
     group.add_argument(
         "--output",
         default="",
@@ -195,11 +167,75 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--chart",
-        type=Path,
+        type=output_file,
         metavar="FILE",
         help="draw the workloads suite here (needs matplotlib)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+
+def add_check(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TARGET [--against OTHER] [options]"
+    parser.epilog = (
+        "The exit status is 0 for a pass, 1 for a fault, and 2 if it could not check. An API key "
+        "is read from SAMEDRAW_API_KEY, and for --against from SAMEDRAW_AGAINST_API_KEY."
+    )
+    parser.add_argument("target", metavar="TARGET", help="a server's URL, or a saved run")
+    parser.add_argument(
+        "--allow-unchecked",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="pass without this check, such as one that the server refuses; may be repeated",
+    )
+
+    add = parser.add_argument_group("comparing").add_argument
+    add("--against", metavar="OTHER", help="another URL or saved run, to check and compare with")
+    add(
+        "--drift",
+        type=float,
+        default=check_defaults.DRIFT,
+        metavar="X",
+        help="the most by which logprobs may differ, as a reply's median (default: %(default)s)",
+    )
+    add("--exact", action="store_true", help="demand the same tokens and the same bits")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--save", type=output_file, metavar="FILE", help="keep the target's run, as JSON Lines")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--junit", type=output_file, metavar="FILE", help="write it as JUnit XML")
+    add("--html", type=output_file, metavar="FILE", help="write it as one self-contained page")
+    add("--quiet", action="store_true", help="show no progress bar")
+
+    add = parser.add_argument_group("asking a server").add_argument
+    add("--model", metavar="NAME", help="the model to ask for (default: the server's first)")
+    add(
+        "--engine",
+        choices=check_defaults.ENGINES,
+        help="for a server that does not say which it is",
+    )
+    add("--seed", type=int, metavar="N", help="picks the probes (default: a saved run's, or 0)")
+    add(
+        "--rounds",
+        type=flags.positive_int,
+        default=1,
+        metavar="N",
+        help="send N times as many probes, so that statistics find smaller faults",
+    )
+    add(
+        "--concurrency",
+        type=flags.positive_int,
+        default=check_defaults.CONCURRENCY,
+        metavar="N",
+        help="the most requests in flight (default: %(default)s)",
+    )
+    add(
+        "--timeout",
+        type=float,
+        default=check_defaults.TIMEOUT,
+        metavar="SECONDS",
+        help="the longest that one request may take (default: %(default)g)",
+    )
 
 
 def add_parity(parser: argparse.ArgumentParser) -> None:
@@ -233,6 +269,13 @@ def add_parity(parser: argparse.ArgumentParser) -> None:
 
 def add_info(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_tokens(group: argparse._ArgumentGroup, flag: str, purpose: str) -> None:
+    """Add a flag that names tokens by their text, and one that names a token by its id."""
+    add = functools.partial(group.add_argument, action="append", default=[])
+    add(flag, type=flags.text, metavar="TEXT", help=f"{purpose}; mind the leading space")
+    add(f"{flag}-id", type=flags.non_negative_int, metavar="ID", help="the same for a token id")
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:

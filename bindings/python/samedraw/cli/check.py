@@ -22,7 +22,7 @@ _MOST_PAIRS = 8
 
 
 def run(args: argparse.Namespace) -> int:
-    """Status 1 means a fault in the server, so a failure of the checker's own gives 2."""
+    """Status 1 is kept for a fault in the server. Errors become ValueError, whose status is 2."""
     try:
         report = _check(args)
         _write_files(args, report)
@@ -56,12 +56,12 @@ def _check(args: argparse.Namespace) -> Report:
                 tasks[url] = bar.add_task(escape(url).replace("[", r"\["))
             bar.update(tasks[url], completed=done, total=planned)
 
-        names = ("against", "save", "drift", "exact", "model", "engine", "seed", "rounds")
-        options = {name: getattr(args, name) for name in (*names, "concurrency", "timeout")}
+        outputs = ("json", "junit", "html", "quiet")
+        options = {name: value for name, value in vars(args).items() if name not in outputs}
         try:
-            return check.run(args.target, progress=progress, **options)
+            return check.run(progress=progress, **options)
         except check.CheckError as error:
-            # Else an earlier run's report would stand for this one.
+            # Overwrite any earlier run's reports, which would be taken for this run's.
             _write_files(args, check.Report([], obstacles=[str(error)]))
             raise
 
@@ -103,7 +103,7 @@ def _show_deployment(console: Console, deployment: Deployment) -> None:
         if verdict == "failed":
             console.print(escape(f"{checks[0].detail}. To repeat it:"))
             console.print(escape(checks[0].request), soft_wrap=True)
-    console.print(f"\n{deployment.summary}, over {terminal.count(deployment.tokens, 'token')}.\n")
+    console.print(f"\n{deployment.overview}, over {terminal.count(deployment.tokens, 'token')}.\n")
 
 
 def _show_comparison(console: Console, comparison: Comparison) -> None:
@@ -118,7 +118,7 @@ def _show_comparison(console: Console, comparison: Comparison) -> None:
         console.print(table)
     if len(pairs) > _MOST_PAIRS:
         console.print(f"and {len(pairs) - _MOST_PAIRS} more, which --html and --json list.\n")
-    console.print(f"{comparison.summary}.\n")
+    console.print(f"{comparison.overview}.\n")
 
 
 def _write_junit(path: Path, report: Report) -> None:
@@ -140,7 +140,7 @@ def _write_junit(path: Path, report: Report) -> None:
         failed = {pair.name for pair in comparison.failures}
         is_over = comparison.drift > comparison.limit
         suites["comparison"] = [
-            Case("median drift", "failed" if is_over else "passed", comparison.summary),
+            Case("median drift", "failed" if is_over else "passed", comparison.overview),
             *(
                 Case(
                     pair.name,

@@ -1,7 +1,5 @@
 """The report of `check` as one HTML page, which has no script and loads nothing."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from typing import NamedTuple

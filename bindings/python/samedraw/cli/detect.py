@@ -1,7 +1,5 @@
 """`samedraw detect`: whether texts carry a key's watermark."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 from collections.abc import Callable
@@ -60,7 +58,7 @@ def _fields(record: object) -> dict[str, Any]:
 
 
 def _token_ids(fields: dict[str, Any], vocabulary: Callable[[], Vocabulary]) -> list[int]:
-    """Ids come first, since a text need not encode to the tokens that it was written in."""
+    """A record's ids, or else its text's, which need not be the tokens that were generated."""
     if isinstance(token_ids := fields.get("token_ids"), list):
         return list(as_integers(token_ids))
     if token_ids is None and isinstance(text := fields.get("text"), str):
@@ -71,7 +69,7 @@ def _token_ids(fields: dict[str, Any], vocabulary: Callable[[], Vocabulary]) -> 
 def _prompt_ids(
     fields: dict[str, Any], vocabulary: Callable[[], Vocabulary], args: argparse.Namespace
 ) -> Any:
-    """Only SGLang's scheme has contexts that reach into the prompt."""
+    """A record's prompt. Its text is encoded only for SGLang's scheme, which alone reads it."""
     if "prompt_token_ids" in fields or args.watermark_scheme != "sglang":
         return as_integers(fields.get("prompt_token_ids", ()))
     prompt = as_integers(fields.get("prompt", []))

@@ -1,7 +1,5 @@
 """Guesses at a completion's next tokens: from its own text, or from a smaller model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -51,7 +49,7 @@ class Drafter:
         limit = min(limit, self._context - len(history) + 1)
         if limit <= 0:
             return []
-        # Only the history's last token can differ from what was fed, where it replaced a draft.
+        # The drafter has been fed all but the history's last token, which may replace a draft.
         kept = min(self._num_fed, len(history) - 1)
         self._sequence.rewind(self._num_fed - kept)
         drafts = torch.empty(1, limit, dtype=torch.int32, device=self._runner.device)

@@ -4,8 +4,6 @@ Each rank owns a block of the requests. After every step all ranks gather the sa
 every completion, so they agree on when to stop without a further message.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator
@@ -38,7 +36,7 @@ class Completion:
     error: str | None = None
     num_nans: int = 0
     accepted_drafts: int = 0
-    is_whole: bool = False  # Set last, so that Ctrl-C cannot leave it set on a part.
+    is_whole: bool = False  # Finished and recorded. Ctrl-C may come between the two.
 
 
 class Engine:
@@ -142,6 +140,7 @@ class Engine:
         return lists
 
     def _record(self, lists: Lists, row: int) -> Completion:
+        """Add one request's results of a step to its completion, and return that."""
         req_id = lists.req_ids[row]
         completion = self.completions[int(req_id)]
         completion.finish_reason = lists.finish_reasons[row]

@@ -1,7 +1,5 @@
 """`samedraw explain`: the next token's candidates, stage by stage."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Read prompt and parameter files as editors, shells and other programs save them."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys
@@ -36,7 +34,7 @@ def read_text(path: str) -> str:
 
 
 def read_records(path: str, *, text_per_line: bool = True) -> list[tuple[str, Any]]:
-    """Each record of a file, after the place where it starts.
+    """Return (place, record) for each record of a file. The place is for error messages.
 
     A .txt file has a text on each line, or is one text. Any other file holds JSON: one value after
     another, or arrays of them.

@@ -1,12 +1,12 @@
 """A flag for every sampling parameter, made from `FIELDS`, and the types of flags' values."""
 
-from __future__ import annotations
-
 import argparse
 import json
+import os
 import pkgutil
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from samedraw.cli.files import read_object
@@ -52,6 +52,7 @@ def _int_from(least: int, value: str) -> int:
 
 
 def function(value: str) -> Callable[..., Any]:
+    """The type of a function that is named as MODULE:NAME."""
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(value)
     except (ImportError, AttributeError, ValueError) as error:
@@ -59,6 +60,15 @@ def function(value: str) -> Callable[..., Any]:
     if not callable(found):
         raise argparse.ArgumentTypeError(f"expected a function as MODULE:NAME, got {value!r}")
     return found
+
+
+def output_file(value: str) -> Path:
+    """The type of a file to write. A bad one is refused now, and not once the work is done."""
+    path = Path(value)
+    place = path if path.exists() else path.parent
+    if path.is_dir() or not (path.parent.is_dir() and os.access(place, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {value!r}")
+    return path
 
 
 def _items(value: str) -> list[str]:
@@ -74,7 +84,7 @@ def _pairs(value: str) -> list[list[str]]:
 
 
 def _named_numbers(value: str) -> dict[str, Any]:
-    """Numbers, true and false. A number such as .5 is not JSON."""
+    """Read NAME=X pairs. A value is true, false or a number, even one like .5 that JSON lacks."""
     return {
         name: json.loads(item) if item.isalnum() else float(item) for name, item in _pairs(value)
     }
@@ -126,18 +136,18 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
         _add(group, names, field.kind, _help(field))
 
     group = parser.add_argument_group("sampling parameters as text")
-    for name, summary in (
+    for name, help_text in (
         ("bad_words", "ban this text's usual tokens, not every spelling; repeat the flag for more"),
         ("dry_sequence_breakers", "tokens with this text end a repeat for DRY"),
     ):
         read = text_list(name)
-        group.add_argument(flag(name), action="extend", type=read, metavar="TEXT", help=summary)
-    for name, summary in (
+        group.add_argument(flag(name), action="extend", type=read, metavar="TEXT", help=help_text)
+    for name, help_text in (
         ("think_start", "opens thinking (default: <think>, if that is one token)"),
         ("think_end", "closes thinking (default: </think>, likewise)"),
         ("think_closing", "forced ahead of the end marker when the budget runs out"),
     ):
-        group.add_argument(flag(name), type=text, metavar="TEXT", help=summary)
+        group.add_argument(flag(name), type=text, metavar="TEXT", help=help_text)
     group.add_argument(
         "--json-schema",
         type=_schema,
@@ -202,12 +212,14 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def _add(group: argparse._ArgumentGroup, names: list[str], kind: str, summary: str | None) -> None:
+def _add(
+    group: argparse._ArgumentGroup, names: list[str], kind: str, help_text: str | None
+) -> None:
     if kind == "bool":
-        group.add_argument(*map(flag, names), action=argparse.BooleanOptionalAction, help=summary)
+        group.add_argument(*map(flag, names), action=argparse.BooleanOptionalAction, help=help_text)
     else:
         metavar = _FORMS[kind][0]
-        group.add_argument(*map(flag, names), type=_reader(kind), metavar=metavar, help=summary)
+        group.add_argument(*map(flag, names), type=_reader(kind), metavar=metavar, help=help_text)
 
 
 def _help(field: Field) -> str:

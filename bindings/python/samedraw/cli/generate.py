@@ -1,7 +1,5 @@
 """`samedraw generate`: completions from a Hugging Face model, on one rank or several."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
@@ -70,7 +68,7 @@ def _check_markable(requests: list[Request]) -> None:
 
 
 def _generate_and_report(engine: Engine, args: argparse.Namespace) -> int:
-    """Whatever ends the run, such as Ctrl-C, the completions that had finished are printed."""
+    """Generate, and print the completions that have finished, even after Ctrl-C or an error."""
     start = time.perf_counter()
     try:
         _generate(engine, quiet=args.quiet)
@@ -108,8 +106,8 @@ def _report(
         tokens = count(sum(len(c.token_ids) for c in completions), "token")
         device = samedraw.info()["isa"] if engine.device.type == "cpu" else engine.device.type
         where = f"{count(engine.num_ranks, 'rank')} ({device})"
-        summary = f"{tokens} in {seconds:.1f} s on {where}, {report.sampling_time(engine)}"
-        console.print(summary, style="dim")
+        totals = f"{tokens} in {seconds:.1f} s on {where}, {report.sampling_time(engine)}"
+        console.print(totals, style="dim")
     for completion in completions:
         if completion.error is not None:
             message = escape(f"{completion.request.prompt.place}: {completion.error}")

@@ -1,7 +1,5 @@
 """Hold a request's output to a JSON schema. xgrammar writes the bitmask that the runner takes."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import re

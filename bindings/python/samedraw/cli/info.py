@@ -1,7 +1,5 @@
 """`samedraw info`: what this build can do on this machine."""
 
-from __future__ import annotations
-
 import argparse
 
 import samedraw

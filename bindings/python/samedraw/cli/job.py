@@ -1,7 +1,5 @@
 """Combine prompts, flags and a parameter file into checked requests for a runner."""
 
-from __future__ import annotations
-
 import argparse
 import secrets
 from collections import ChainMap
@@ -82,7 +80,7 @@ def read_defaults(args: argparse.Namespace, vocabulary: Vocabulary) -> ChainMap[
 
     def error_in(*layers: dict[str, Any]) -> str | None:
         try:
-            # With echo, because max_tokens=0 is valid here if the lines turn echo on.
+            # max_tokens=0 needs echo, which the lines of the prompt file may still turn on.
             Settings.read(ChainMap(*layers, {"echo": True}), vocabulary)
         except (ValueError, TypeError) as error:
             return str(error)
@@ -101,6 +99,7 @@ def read_defaults(args: argparse.Namespace, vocabulary: Vocabulary) -> ChainMap[
 
 
 def read_markers(args: argparse.Namespace, vocabulary: Vocabulary) -> Markers | None:
+    """The flags' thinking markers, or else the usual ones if the model has them as tokens."""
     start, end = args.think_start, args.think_end
     if not (start or end) and all(
         len(vocabulary.encode_inside(marker)) == 1 for marker in _USUAL_THINK_MARKERS
@@ -134,7 +133,7 @@ def read_requests(
 
 
 def read_on_nan(args: argparse.Namespace, given: list[tuple[Prompt, Settings]]) -> str:
-    """One rule serves all prompts, so they must agree on remove_invalid_values."""
+    """The runner's `on_nan`. It serves all prompts, so they must agree on remove_invalid_values."""
     masking = [prompt for prompt, settings in given if settings.masks_nan]
     on_nan = args.on_nan or ("mask" if len(masking) == len(given) else "fail")
     if masking and on_nan != "mask":
@@ -184,7 +183,8 @@ def make_requests(
             if settings.asks_for_watermark and "watermark" not in runner_options:
                 raise ValueError("a watermark needs --watermark-key-file")
             n = settings.n
-            # One seed for several rows is spread over them: the whole run's, or its record's.
+            # Completions that were given one seed each derive their own from it, by their place
+            # among those of the record, or of the whole run if the seed is not the record's.
             has_own_seed = MergedBody(prompt.fields).names_of("seed")
             first_row = prompt.index * n if has_own_seed else len(requests)
             if params.seed is None and not is_greedy(params):
@@ -196,7 +196,7 @@ def make_requests(
                     seed=params.for_completion(first_row + i).seed
                 )
                 requests.append(Request(prompt, token_ids, own, settings, i, name, markers))
-            requests[-1].grammar(vocabulary)
+            requests[-1].grammar(vocabulary)  # Refuses a bad schema.
             checker.add_request(prompt.id, token_ids, requests[-1].runner_params(vocabulary))
             checker.remove_request(prompt.id)
     return requests

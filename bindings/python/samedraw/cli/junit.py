@@ -1,7 +1,5 @@
 """Results as JUnit XML, for `check` and `parity`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,7 +20,7 @@ class Case(NamedTuple):
 
 
 def write(path: Path, suites: Mapping[str, Iterable[Case]]) -> None:
-    """Control characters are spelled out, since XML cannot hold them."""
+    """Write each suite by its title. Control characters are escaped, since XML cannot hold them."""
     kinds = {
         "failed": junitparser.Failure,
         "skipped": junitparser.Skipped,

@@ -18,7 +18,7 @@ import torch
 
 from samedraw._extension import sampling_device
 from samedraw.cli.arguments import DEFAULT_THREADS
-from samedraw.text import Codec, Detokenizer
+from samedraw.text import Codec
 
 _CHUNK_TOKENS = 512  # Bounds the memory that the logits of a long prompt take.
 _MAX_CONTEXT = 2**20
@@ -89,27 +89,25 @@ class Vocabulary(Codec):
             raise ValueError(f"the model {name!r} has no tokenizer files")
         try:
             generation = _load(transformers.GenerationConfig, name)
-        except ValueError:  # The file is optional.
+        except ValueError:  # The file is optional, but a damaged one may hide EOS tokens.
+            if Path(name, "generation_config.json").expanduser().exists():
+                raise
             generation = text_config
         eos = getattr(generation, "eos_token_id", None)
         eos_ids = {*(eos if isinstance(eos, list) else [eos]), self.tokenizer.eos_token_id}
         self.eos_token_ids: list[int] = sorted(i for i in eos_ids - {None} if 0 <= i < width)
         # A head is often padded past the tokenizer's ids, with columns that are no tokens.
         self.size: int = min(width, max([self.num_ids - 1, *self.eos_token_ids]) + 1)
-        # The flags' texts come again with each line that has fields of its own.
+        # The flags' texts are encoded again for each line that has fields of its own.
         self.encode_inside = functools.cache(self.encode_inside)  # type: ignore[method-assign]
         self.ids_containing = functools.cache(self.ids_containing)  # type: ignore[method-assign]
 
     def encode_prompt(self, text: str, special_tokens: bool = True) -> list[int]:
-        """A model cannot run on no tokens, so an empty prompt is the start of a document."""
+        """A prompt's ids. An empty prompt is the BOS token, since a model needs some token."""
         start = [self.tokenizer.bos_token_id] if special_tokens else []
         return self.encode(text, special_tokens=special_tokens) or [
             i for i in start if i is not None
         ]
-
-    def decode_after(self, before: Sequence[int], token_ids: Sequence[int]) -> str:
-        """The text that `token_ids` add to `before`, without special tokens."""
-        return Detokenizer(self, before).read(token_ids)
 
 
 class Model:

@@ -1,7 +1,5 @@
 """Collect prompts from arguments and files, and turn their text into token ids."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """Run a job on one rank, on several local processes, or on the ranks that torchrun started."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os
@@ -27,7 +25,7 @@ def local_ranks(job: Job, vocabulary: Vocabulary, num_ranks: int) -> Iterator[En
     ):
         raise ValueError(f"--dp {num_ranks} needs --device cuda and a GPU for each rank")
     with LocalRanks(num_ranks, here_is_rank_0=True) as ranks:
-        # Before the children do, so that only one process downloads it.
+        # Loaded before the children load it, so that only one process downloads it.
         model = _load(job, vocabulary, 0)
         ranks.call(_child, job)
         with ranks.joined(_backend(job.model.device)):

@@ -1,7 +1,5 @@
 """Show completions and per-token logprobs, as tables or as data for JSON."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence
@@ -83,7 +81,7 @@ def _cells(
 
 
 def token_names(token_id: int, vocabulary: Vocabulary) -> dict[str, Any]:
-    """A token's id, text and bytes. Only the bytes tell a part of a character."""
+    """A token's id, text and bytes. A part of a character shows only in the bytes."""
     return {
         "token_id": token_id,
         "token": vocabulary.piece(token_id),
@@ -134,13 +132,13 @@ def completion_data(completion: Completion, vocabulary: Vocabulary) -> dict[str,
 def print_completion(console: Console, completion: Completion, vocabulary: Vocabulary) -> None:
     request = completion.request
     terminal.heading(console, request.name)
-    summary = [
+    rows = [
         ("prompt", prose(request.prompt.text)),
         ("params", Text(terminal.settings(request.shown_params), style="dim")),
         ("output", prose(completion.text, style="bold")),
         ("", _outcome(completion)),
     ]
-    console.print(terminal.labelled(summary))
+    console.print(terminal.labelled(rows))
     for heading, token_ids, entries in (
         ("prompt token", request.prompt_token_ids, completion.prompt_logprobs),
         ("token", completion.token_ids, completion.logprobs),

@@ -1,7 +1,5 @@
 """`samedraw score`: a text's logprobs and perplexity, or the odds of what could follow it."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import math
@@ -27,7 +25,7 @@ from samedraw.request_body.names import refusal
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
 _APPLIED = ("temperature", "logprobs", "prompt_logprobs")
-# They say which token is drawn from a row, or when to stop, and leave the row as it is.
+# These are accepted, since they only pick a token from a row or say when to stop.
 _NO_PART_IN_A_SCORE = ("seed", "watermark", "max_tokens", "stop_token_ids", "ignore_eos")
 
 _Score = Callable[..., Scores]  # `_score`, with the settings of one text.

@@ -65,9 +65,9 @@ class Settings:
     skip_special_tokens: bool
     schema: str | None  # A JSON schema, as text.
     prompt_only: bool  # No tokens are wanted, only the prompt's scores.
-    has_max_tokens: bool  # If so and `params` has none, there is to be no limit.
+    has_max_tokens: bool  # A limit was given, if only -1, so the default does not apply.
     max_length: int | None  # transformers' limit, which counts the prompt.
-    asks_for_watermark: bool  # In so many words, and not just by default.
+    asks_for_watermark: bool  # The body says so itself. True by default does not count.
     masks_nan: bool  # transformers' remove_invalid_values.
 
     @classmethod
@@ -107,6 +107,7 @@ class Settings:
             any(map(given.flag, INCLUDE_STOP)),
             given.flag("skip_special_tokens", default=True),
             schema,
+            # `from_dict` turns a limit of 0 into 1.
             prompt_only=params.max_tokens == 1
             and max_length is None
             and 1 not in (given[name] for name in limits),

@@ -1,7 +1,5 @@
 """Write to a terminal or a pipe: escaping, strict JSON, tables and bars."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

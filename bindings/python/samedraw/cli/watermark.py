@@ -1,7 +1,5 @@
 """Read a watermark from the flags. Its keys come from files, and no message quotes them."""
 
-from __future__ import annotations
-
 import argparse
 import re
 
@@ -30,7 +28,7 @@ def read_watermark(args: argparse.Namespace) -> Watermark | None:
 
 
 def _read_key(path: str, flag: str, scheme: str | None) -> int:
-    """Digits are read as the scheme's engine reads them, so that one file serves both."""
+    """Read a key in the base that the scheme's engine uses, so that both can share its file."""
     try:
         text = read_text(path).strip().lower()
     except ValueError:  # Its message has the path, which may be the key itself.
