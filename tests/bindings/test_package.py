@@ -27,7 +27,7 @@ from samedraw.explanation import Stage
 import samedraw
 assert samedraw.explain.__name__ == "explain" and callable(samedraw.explain)
 assert type(samedraw) is type(_C) and callable(samedraw.text.Codec)
-assert samedraw.params.FIELDS["top_k"] == samedraw.params.Field(*_C.fields[1])
+assert samedraw.fields.FIELDS["top_k"] == samedraw.fields.Field(*_C.fields[1])
 assert set(samedraw.__all__) <= set(dir(samedraw)) and not hasattr(samedraw, "sampel")
 from samedraw import *
 assert callable(dp.gather) and callable(transformers.generate) and __version__ == _C.version

@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 
 ROOT = Path(__file__).parents[2]
 

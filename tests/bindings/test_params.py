@@ -9,7 +9,7 @@ import pytest
 from reference.request import DEFAULTS
 from reference.scenarios import Scenario
 from samedraw import Runner, SamplingParams, Watermark
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 from samedraw.watermark import native_watermark
 
 NAN, INF = float("nan"), float("inf")

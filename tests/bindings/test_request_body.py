@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from samedraw import SamplingParams, sample
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 from samedraw.request_body import names as body_names
 
 from_dict = SamplingParams.from_dict

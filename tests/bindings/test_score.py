@@ -1,5 +1,6 @@
 """samedraw.score, for trainers and evaluators."""
 
+import inspect
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from reference.compare import assert_close
 from reference.edits import read
 from reference.row import Stage
 from reference.scenarios import SHAPES
-from samedraw import KeptSets, SamplingParams, sample, score
+from samedraw import KeptSets, SamplingParams, dp, sample, score, score_hidden
 
 NAMED = [4, 0, 2]
 
@@ -344,3 +345,10 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 def test_scoring_8192_rows_of_152k_tokens_takes_under_64_mib():
     """The rows share their memory, so any copy of the batch would show as 2.3 GiB."""
     assert int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH])) < 64 * 1024
+
+
+@pytest.mark.parametrize("other", [score_hidden, dp.score, dp.score_hidden])
+def test_every_call_that_scores_has_the_keywords_of_score(other):
+    own, others = (dict(inspect.signature(one).parameters) for one in (score, other))
+    del own["logits"], own["vocab_size"]  # Ranks must be told the whole vocabulary's size.
+    assert {name: others.get(name) for name in own} == own

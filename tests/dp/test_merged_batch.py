@@ -24,7 +24,7 @@ def step(runner, req_ids, *changes, **options):
     batch = dp.gather_requests(runner, req_ids, *changes, **options)
     out = per_rank = None
     if batch:
-        rows, drafts, per_rank = batch
+        rows, drafts, per_rank, _ = batch
         logits = torch.arange(VOCAB).float().repeat(len(rows) + sum(map(len, drafts.values())), 1)
         out = runner.step(rows, logits, batch.grammar_bitmask, draft_token_ids=drafts)
     return dp.scatter(out, per_rank, options.get("group")).tolists(), batch

@@ -16,7 +16,7 @@ from reference.noise import derived_seed, mix
 from reference.request import Request
 from reference.row import Row
 from samedraw import Runner, SamplingParams, Watermark
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 
 PATH = Path(__file__).parents[1] / "golden.txt"
 LINES = PATH.read_text().splitlines()

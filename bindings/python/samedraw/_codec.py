@@ -38,7 +38,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 class _Tables:
     """What has been found out about one tokenizer. It holds no caller's text, and no tokenizer."""
 
-    size: int  # Grows when tokens are added, which outdates the rest.
+    size: int  # The tokenizer's length. If that changes, tokens were added and these are stale.
     num_ids: int
     added: dict[int, str]  # The tokens that are matched in a text before the rest is split.
     filler_ids: list[int]
@@ -201,7 +201,10 @@ class Codec:
         return self.encode(text)
 
     def _leads(self, lead: str, *, has_space: bool) -> Iterator[tuple[str, list[int]]]:
-        """Texts to encode after, with their ids. Separators that alter no word come first."""
+        """Texts to put before another, with their ids: `lead`, and then the separators.
+
+        The separators that leave a following word as it is come first.
+        """
         if lead:
             yield lead, self.encode(lead)
         word, known = " " * has_space + "a", self._tables.separators

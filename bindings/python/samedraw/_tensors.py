@@ -1,4 +1,7 @@
-"""Tensors that the extension cannot read as they are, and what is done with them."""
+"""Turns arguments into tensors that the extension can read.
+
+The extension itself calls the functions from `is_hollow` on, by name.
+"""
 
 from typing import Any
 
@@ -15,7 +18,10 @@ _INT32 = torch.iinfo(torch.int32)
 
 
 def plain(tensor: Any, name: str) -> Tensor:
-    """Return the tensor that holds the values, unless the gradient would not come back from it."""
+    """Check that an argument is a tensor, and unwrap a subclass such as a replicated `DTensor`.
+
+    The subclass is returned as it is if unwrapping would cut it off from autograd.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if is_compiling():
@@ -26,6 +32,7 @@ def plain(tensor: Any, name: str) -> Tensor:
 
 
 def integers(ids: Any, name: str) -> Tensor:
+    """Return a tensor, an array or nested lists of integers as a tensor."""
     if isinstance(ids, Tensor):
         tensor = plain(ids, name)
     elif is_compiling():
@@ -47,7 +54,7 @@ def _dispatches_itself(tensor: Tensor) -> bool:
 
 
 def is_hollow(tensor: Tensor) -> bool:
-    """Whether a subclass has no storage. It does not ask a fake one for a pointer, which warns."""
+    """Whether a subclass has no storage. A fake tensor warns if it is asked for its pointer."""
     if not _dispatches_itself(tensor):
         return False
     try:
@@ -58,7 +65,7 @@ def is_hollow(tensor: Tensor) -> bool:
 
 
 def values_of(tensor: Tensor) -> Tensor | Exception:
-    """For one with no memory of its own, return the tensor that has its values, or why none has."""
+    """For a tensor with no memory of its own, return one with its values, or the error to raise."""
     kind = type(tensor).__name__
     if tensor.is_nested or tensor.layout != torch.strided:
         return ValueError(f"must be a dense tensor, got a sparse or nested {kind}")
@@ -79,7 +86,10 @@ def values_of(tensor: Tensor) -> Tensor | Exception:
 
 
 def _unwrap(tensor: Tensor) -> Tensor | str:
-    """This never starts a collective, since the other ranks may not be making the same call."""
+    """Return the tensor inside a distributed one, or the reason why there is none.
+
+    This never starts a collective, since the other ranks may not be making the same call.
+    """
     if dist.is_available():
         from torch.distributed._functional_collectives import AsyncCollectiveTensor
         from torch.distributed.tensor import DTensor
@@ -110,7 +120,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def narrowed(ids: Tensor) -> Tensor:
-    """Clamped, so that an id outside the vocabulary does not wrap into it."""
+    """Return int32, clamped so that an id outside the vocabulary does not wrap into it."""
     with no_dispatch():
         return ids.clamp(_INT32.min, _INT32.max).int()
 

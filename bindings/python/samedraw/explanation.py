@@ -1,7 +1,5 @@
 """What each stage of sampling does to one row of logits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from samedraw import _C
+from samedraw._tensors import plain
 from samedraw.params import SamplingParams
 from samedraw.runner import Runner
 
@@ -79,21 +77,16 @@ def explain(
 
     `runner_options`, such as `eos_token_ids`, go to `Runner`.
     """
-    if not isinstance(logits, torch.Tensor):
-        raise TypeError(f"logits must be a torch.Tensor, got {type(logits).__name__}")
-    if not isinstance(grammar_bitmask, torch.Tensor | None):
-        raise TypeError(
-            f"grammar_bitmask must be a torch.Tensor, got {type(grammar_bitmask).__name__}"
-        )
-    logits = _C.plain_tensor(logits, "logits")
-    grammar_bitmask = _C.plain_tensor(grammar_bitmask, "grammar_bitmask")
+    logits = plain(logits, "logits")
     if logits.ndim == 0 or logits.shape[:-1] not in ((), (1,)):
         raise ValueError(f"logits must be one row, [vocab] or [1, vocab], got {list(logits.shape)}")
     if top_n < 0:
         raise ValueError(f"top_n must be 0 or more, got {top_n}")
     # Every device gives the same result, and the stages are read on the host.
     row = logits.detach().cpu().reshape(1, -1)
-    bitmask = None if grammar_bitmask is None else grammar_bitmask.cpu().reshape(1, -1)
+    bitmask = None
+    if grammar_bitmask is not None:
+        bitmask = plain(grammar_bitmask, "grammar_bitmask").cpu().reshape(1, -1)
     runner = Runner(row.shape[1] if vocab_size is None else vocab_size, 1, **runner_options)
     runner.add_request("0", prompt_token_ids, params, output_token_ids)
     trace = runner.trace("0", row, bitmask)

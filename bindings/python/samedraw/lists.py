@@ -19,7 +19,7 @@ class TokenLogprobs:
     token_id: int
     """The sampled token, or the prompt's."""
     logprob: float
-    """Its value, at the stage that `logprobs_mode` names."""
+    """Its value in the reported distribution, which `logprobs_mode` names."""
     rank: int
     """How many tokens are at least as high as this one."""
     top: list[tuple[int, float]] = field(default_factory=list)
@@ -27,9 +27,9 @@ class TokenLogprobs:
     named: list[tuple[int, float]] = field(default_factory=list)
     """The values of `logprob_token_ids`, in their order."""
     entropy: float | None = None
-    """That stage's entropy in nats, with `return_entropy`."""
+    """The reported distribution's entropy in nats, with `return_entropy`."""
     kept_token_ids: list[int] | None = None
-    """The tokens that this one was drawn from, best first. Over 4,096 may be in order of id."""
+    """The tokens that this one was drawn from: best first, but a set of over 4,096 may go by id."""
     kept_overflow: bool = False
     """Whether `kept_token_ids` was cut at `max_kept_tokens`."""
 

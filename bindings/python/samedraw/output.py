@@ -181,7 +181,10 @@ class Output:
         return KeptSets(ids[sources] * (places < offsets[-1]), offsets, sizes > room)
 
     def _lend(self, native: _C.Output, name: str) -> Any:
-        """Return an array, or None. All tensors of one name share a version counter."""
+        """Return a result as a tensor, or None if the step has no such result.
+
+        All tensors of one name share a version counter, so that `_will_change` reaches them all.
+        """
         array = native.array(name)
         if array is None or array.is_inference():
             return array

@@ -11,13 +11,11 @@ from samedraw import _C
 from samedraw._brief import brief
 from samedraw._param_types import Attributes, Keywords
 from samedraw.errors import ParameterTypeError
-from samedraw.fields import FIELDS, Field
+from samedraw.fields import FIELDS
 from samedraw.request_body.translate import to_fields
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-__all__ = ["FIELDS", "Field", "SamplingParams", "is_greedy", "native_params"]
 
 
 class SamplingParams(Attributes):
@@ -30,7 +28,7 @@ class SamplingParams(Attributes):
     __slots__ = ("_given", "_native", "fields_set")
     fields_set: frozenset[str]
     """The fields that were given a value, even their default one."""
-    _given: dict[str, Any]  # Those that differ from their defaults.
+    _given: dict[str, Any]  # The fields that differ from their defaults.
     _native: _C.Params
 
     def __init__(self, **keywords: Unpack[Keywords]) -> None:
@@ -87,6 +85,7 @@ class SamplingParams(Attributes):
         return params
 
     def _set_values(self) -> dict[str, Any]:
+        """The value of each field in `fields_set`."""
         return {name: FIELDS[name].default for name in sorted(self.fields_set)} | self._given
 
     if not TYPE_CHECKING:  # A type checker reads Attributes, and so catches a misspelt field.

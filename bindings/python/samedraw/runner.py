@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samedraw import _C
+from samedraw._tensors import plain
 from samedraw.errors import DeviceUnavailableError
 from samedraw.output import Output
 from samedraw.params import SamplingParams, native_params
@@ -54,8 +55,8 @@ class Runner:
         max_num_reqs: How many requests the runner can hold at once.
         device: "cpu", "cuda" or "cuda:N". Tensors that are passed in must be there.
         eos_token_ids: Tokens that end a request, unless it has `ignore_eos`.
-        seed: With it, a request that has no seed gets one from this and its id. Without it, such a
-            request gets a new seed each time that it is added.
+        seed: A request that has no seed of its own gets one from this seed and its id. If this is
+            None, such a request gets a new seed each time that it is added.
         stop: False leaves stopping to the engine: only an error ends a request.
         max_model_len: The most tokens in a request's prompt and output.
         think_start_ids: The marker that starts a model's thinking, for the thinking controls.
@@ -117,14 +118,14 @@ class Runner:
         return self._native.seed()
 
     def seed_of(self, req_id: str) -> int:
-        """Return the seed of a request's noise, in [0, 2**64). As its `seed`, it repeats it."""
+        """Return a request's seed, in [0, 2**64). Pass that as `seed` to repeat its draws."""
         return self._native.seed_of(req_id)
 
     def __len__(self) -> int:
         return self._native.size()
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Or `__len__` would make an empty runner false.
 
     def __contains__(self, req_id: object) -> bool:
         return self._native.contains(req_id)
@@ -250,7 +251,7 @@ class Runner:
         """Return the token that each request would draw from a drafter's logits, as int32 `[rows]`.
 
         The draw has the request's own parameters, and the noise that will verify its position. No
-        state changes. A row with no token, as an idle one or a finished request's, gives 0.
+        state changes. An idle row gives 0, and so does a finished request's.
 
         Args:
             req_ids: As for `step`, or a batch from `prepare_proposal`.
@@ -282,11 +283,9 @@ class Runner:
         Tokens after one that ends the request are dropped. An id outside the vocabulary raises on
         the CPU. On a GPU, where the host does not wait to see it, it fails its request.
         """
-        if not isinstance(token_ids, Tensor):
-            raise TypeError(f"token_ids must be a torch.Tensor, got {type(token_ids).__name__}")
+        token_ids = plain(token_ids, "token_ids")
         if counts is not None and not (isinstance(counts, Tensor) and counts.dim() == 1):
             raise TypeError("counts must be a torch.Tensor with one dimension")
-        token_ids = _C.plain_tensor(token_ids, "token_ids")
         counts = _C.plain_tensor(counts, "counts")
         rows = token_ids[:, None] if token_ids.dim() == 1 else token_ids
         self._native.append(req_ids, rows, None if counts is None else counts[None])

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from samedraw import _C
+from samedraw._tensors import plain
 from samedraw.output import Output
 from samedraw.params import SamplingParams, native_params
 from samedraw.runner import TokenIds, runner_options
@@ -62,10 +63,8 @@ def sample(
 
 
 def plain_logits(logits: Tensor) -> Tensor:
-    """Return the matrix whose shape and device a stateless call takes."""
-    if not isinstance(logits, Tensor):
-        raise TypeError(f"logits must be a torch.Tensor, got {type(logits).__name__}")
-    logits = _C.plain_tensor(logits, "logits")
+    """Check that `logits` is a matrix, and return it as a plain tensor."""
+    logits = plain(logits, "logits")
     if logits.dim() != 2:
         raise ValueError(f"logits must have 2 dimensions, got shape {list(logits.shape)}")
     return logits

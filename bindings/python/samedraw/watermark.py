@@ -29,8 +29,9 @@ class Watermark:
         key: An integer in [0, 2^64). For one of SGLang's hexadecimal keys, pass `int(text, 16)`.
         scheme: The engine whose tokens and detector to match.
         context_width: How many of the last tokens the noise depends on, up to 64.
-        max_history: A context that came up within this many positions gets the ordinary draw. 0
-            marks every one, and -1 is no limit. By default 8,192 for "vllm", and -1 for "sglang".
+        max_history: A token whose context already came up within this many positions is not
+            marked. 0 marks every token, and -1 is no limit. By default 8,192 for "vllm", and -1
+            for "sglang".
         search_prompt: Whether the prompt's contexts count as having come up.
         second_key: Turns on SGLang's scheme of two keys.
         alpha: For "vllm", turns on its scheme of two keys, which both come from `key`, and is the

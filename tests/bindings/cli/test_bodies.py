@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from samedraw.cli import settings
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 from samedraw.request_body import names as body_names
 from samedraw.text import Codec
 

@@ -6,7 +6,7 @@ import pytest
 import samedraw
 from samedraw import SamplingParams
 from samedraw.cli import flags, main
-from samedraw.params import FIELDS
+from samedraw.fields import FIELDS
 
 
 def parse(*argv):

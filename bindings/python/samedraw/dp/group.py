@@ -121,7 +121,7 @@ def as_group(group: AnyGroup) -> Group:
 
 
 def backend_name(group: dist.ProcessGroup, device: str) -> str:
-    """Return the backend that carries a device's memory, or "" for none. The extension asks."""
+    """Return the backend that carries a device's memory, or "" for none. C++ calls this."""
     kind = torch.device(torch.device(device).type)
     return group._get_backend(kind).name() if kind in group._device_types else ""
 

@@ -26,14 +26,8 @@ class NewRequest(NamedTuple):
     """Its output so far, if it is resumed."""
 
 
-class _Rows(NamedTuple):
-    req_ids: list[str | None]
-    draft_token_ids: dict[str, list[int]]
-    req_ids_per_rank: list[list[str | None]]
-
-
-class MergedBatch(_Rows):
-    """All ranks' requests as one step, on the rank that samples. It unpacks to the first three."""
+class MergedBatch(NamedTuple):
+    """All ranks' requests as one step, on the rank that samples."""
 
     req_ids: list[str | None]
     """All ranks' rows in rank order, for `Runner.step`."""
@@ -41,7 +35,7 @@ class MergedBatch(_Rows):
     """All ranks' drafts, for `Runner.step`."""
     req_ids_per_rank: list[list[str | None]]
     """Each rank's own rows, for `scatter`, which also finds `errors` there."""
-    grammar_bitmask: Tensor | None = None
+    grammar_bitmask: Tensor | None
     """All ranks' masks on the runner's device, for `Runner.step`. None if no token is masked."""
 
     @property
@@ -99,9 +93,8 @@ def gather_requests(
     if merged is None or runner is None:
         return None
     rows, drafts, per_rank, errors, bitmask = merged
-    batch = MergedBatch(rows, drafts, RankLists(per_rank, errors))
-    batch.grammar_bitmask = None if bitmask is None else bitmask.to(runner.device)
-    return batch
+    bitmask = None if bitmask is None else bitmask.to(runner.device)
+    return MergedBatch(rows, drafts, RankLists(per_rank, errors), bitmask)
 
 
 def _params_or_cause(params: SamplingParams) -> _C.Params | str:

@@ -100,7 +100,7 @@ def score_hidden(
         vocab_size: The whole vocabulary. Rows past it are padding.
         group: By default torch's default group.
         reduce_hidden_grad: Sum the gradient of `hidden` over the ranks. False leaves each rank its
-            own term, for a trainer that sums them itself, as under sequence parallelism.
+            own part, for a trainer that sums them itself, as under sequence parallelism.
         bias: This rank's part of the layer's bias.
     """
     group, reading = _joined(group)

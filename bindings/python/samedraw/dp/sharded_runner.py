@@ -29,7 +29,7 @@ def _collective(method: _Method) -> _Method:
 
 
 def _agreed(method: _Method) -> _Method:
-    """A collective call that in lockstep has no round in which to share an error."""
+    """Like `_collective`, except that in lockstep an error stays on the rank that has it."""
 
     @functools.wraps(method)
     def call(self: "ShardedRunner", *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,6 @@ Layers are merged as they were written. Translating each one first would lose va
 mean "off", and settings that depend on each other across layers.
 """
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import json
@@ -119,7 +117,7 @@ def flatten(
 
 
 def _watermark_switch(name: str, value: object) -> dict[str, bool]:
-    """Read a flag, or SGLang's object. That may hold a key, which no later error must quote."""
+    """Reduce a flag or SGLang's object to a bool, so that no later error can quote a key in it."""
     if isinstance(value, Mapping):
         if any(item is not None for field, item in value.items() if field != "enabled"):
             raise ParameterError(

@@ -3,8 +3,6 @@
 samedraw's own names are in `fields`. A name is in one table only.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from samedraw._brief import brief

@@ -4,8 +4,6 @@ OpenAI, vLLM, SGLang, llama-server and transformers each have their own names. T
 translates them; `SamplingParams` checks the values.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
@@ -206,7 +204,7 @@ def _sum(*biases: Any) -> Any:
 
 
 def _token_id(field: str, value: Any) -> int:
-    """Check an id before it is hashed, since huge numbers are easy to choose with one hash."""
+    """Check an id before it goes in a dict or a set, where huge integers can collide."""
     try:
         token_id = operator.index(value)
     except (TypeError, RuntimeError):  # The second is from a tensor with no values.

@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
     def empty_gradients(self, wanted: list[bool]) -> tuple[Tensor, ...]:
-        """A gradient that is not wanted has no elements."""
+        """Uninitialised gradients of the three. One that is not wanted has no elements."""
         return tuple(
             tensor.new_empty(tensor.shape)
             if want and tensor is not None
@@ -54,12 +54,12 @@ class Head(NamedTuple):
 def forward(
     layer: Layer, head: Head, given: Given, options: Options
 ) -> tuple[RowScores, int, Tensor]:
-    """Also return the id of the weight's first row, and on the host which rows were scored."""
+    """Return the scores, the token id of the weight's first row, and a host mask of scored rows."""
     ranks, device = Ranks.named(options.group), layer.hidden.device
     group = ranks.native(device)
     with ranks.together():
         ready = Ready.of(given, device, options)
-        # Not from `ready`, which may have moved the ids to a GPU to mark the sets that were cut.
+        # Read from `given`, since `ready` may have moved the ids to a GPU, which would mean a wait.
         scored = given.token_ids.cpu().long() != IGNORED
         rows = _rows_of(scored)
         ready, hidden = ready.take(rows), taken(layer.hidden, rows).to(head.dtype)
@@ -137,7 +137,7 @@ def backward(
 
 
 def _logits(layer: Layer, head: Head, tile_columns: int, memory: Tensor) -> Tensor:
-    """Compute a chunk, which starts where a tile does, at the start of `memory`."""
+    """Compute a chunk of logits into `memory`, tile by tile. The chunk starts where a tile does."""
     out = memory[: len(layer.hidden), : len(layer.weight)]
     room = out.new_empty(out[:TILE_ROWS, :tile_columns].numel())
     for across in _slices(len(layer.weight), tile_columns):
@@ -154,7 +154,7 @@ def _logits(layer: Layer, head: Head, tile_columns: int, memory: Tensor) -> Tens
 
 
 def _tile_columns(ranks: Ranks) -> int:
-    """Ranks split a head to save memory, so their backward passes hold less too."""
+    """A tile's width. Ranks split a layer to save memory, so their tiles are narrower too."""
     return TILE_COLUMNS if ranks.size == 1 else TILE_COLUMNS // 2
 
 

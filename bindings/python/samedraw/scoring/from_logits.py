@@ -62,8 +62,8 @@ def score(
         vocab_size: By default, all the columns.
         on_nan: A row with a NaN logit scores NaN. With "mask", that logit counts as -inf.
         differentiable: False gives no gradient, whatever `logits` requires. With a gradient, or
-            with True, the call never waits for a GPU. Ids and temperatures that are on one stay
-            there, so a bad one gives its row NaN, not an error.
+            with True, the call never waits for a GPU. Ids and temperatures on a GPU then stay
+            there, so a bad value gives its row NaN, not an error.
     """
     call = read_call(
         {"logits": logits},
@@ -94,7 +94,7 @@ def _score(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     with ranks.together():
         ready = Ready.of(given, logits.device, options)
         scores, first_id = native.score(logits, ready, options, ranks.native(logits.device))
-    # An operator's results may not be views of one block.
+    # torch does not let an operator's results share memory, as the extension's do.
     results = (part.clone(memory_format=torch.contiguous_format) for part in scores)
     return *results, host_number(first_id)
 

@@ -31,7 +31,7 @@ _FOR_A_DTENSOR = {
 
 
 class Given(NamedTuple):
-    """What each row has of its own, in one dimension, on the device where the caller had it."""
+    """The arguments that differ by row, flattened to rows, on the caller's devices."""
 
     token_ids: Tensor
     temperatures: Tensor | None
@@ -48,7 +48,7 @@ class Given(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What is the same for all rows."""
+    """The arguments that are the same for all rows."""
 
     top_n: int
     raw_logits: bool
@@ -75,7 +75,11 @@ def read_call(
     differentiable: bool | None,
     group: str | None = None,
 ) -> tuple[dict[str, Tensor], Given, Options]:
-    """`sources` are the tensors that may get a gradient, by name. The first has the rows."""
+    """Check the arguments of any of the four calls that score, and sort them for an operator.
+
+    `sources` are the tensors that may get a gradient, by name. The first has the rows. No keyword
+    has a default here, so that a caller cannot forget to pass one on.
+    """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise RuntimeError("torch.jit.trace cannot record samedraw's scores: use torch.compile")
     if differentiable is not False:
@@ -140,7 +144,7 @@ def _refuse_parts(sources: dict[str, Any], differentiable: bool) -> None:
     for name, tensor in distributed.items():
         mesh, placements = tensor.device_mesh, tensor.placements
         spread = [one for i, one in enumerate(placements) if mesh.size(i) > 1]
-        # Nothing says that the ranks have the same hidden states unless those are a DTensor too.
+        # Unless the hidden states are a DTensor too, each rank may have a batch of its own.
         own_batch = "hidden" in sources and "hidden" not in distributed
         if not all(one.is_replicate() for one in spread):
             part = "it"
@@ -150,7 +154,7 @@ def _refuse_parts(sources: dict[str, Any], differentiable: bool) -> None:
             continue
         advice = _FOR_A_DTENSOR[name]
         if any(one.is_partial() for one in spread):
-            advice = "redistribute it to Replicate(), which adds up the ranks' terms"
+            advice = "redistribute it to Replicate(), which adds up the ranks' parts"
         raise TypeError(
             f"{name} is of type DTensor, with placements {placements}, so this rank has only a "
             f"part of {part}: {advice}"

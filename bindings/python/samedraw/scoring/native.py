@@ -26,6 +26,7 @@ def on_host(tensor: Tensor) -> bool:
 
 
 def taken(tensor: _Part, rows: Rows) -> _Part:
+    """Some rows of a tensor. None stays None."""
     if tensor is None:
         return None
     if isinstance(rows, slice):
@@ -34,6 +35,7 @@ def taken(tensor: _Part, rows: Rows) -> _Part:
 
 
 def moved(tensor: _Part, device: torch.device, dtype: torch.dtype | None = None) -> _Part:
+    """A contiguous tensor on `device`, with no wait for a GPU that it goes to. None stays None."""
     if tensor is None:
         return None
     return tensor.to(device, dtype, non_blocking=device != _CPU).resolve_neg().contiguous()
@@ -54,7 +56,7 @@ class Sets(NamedTuple):
         return cls(ids, moved(starts, device), moved(ends, device))
 
     def take(self, rows: Rows) -> "Sets":
-        """On the host this leaves out the ids before and after those rows' sets."""
+        """The sets of some rows. On the host, the ids before and after those sets are dropped."""
         starts, ends = taken(self.starts, rows), taken(self.ends, rows)
         if not on_host(starts):
             return Sets(self.ids, starts, ends)
@@ -74,7 +76,7 @@ class Ready(NamedTuple):
 
     @classmethod
     def of(cls, given: Given, device: torch.device, options: Options) -> "Ready":
-        """With a gradient, what is on a GPU stays there. The rest is checked on the host."""
+        """Bring the arguments to the host for checking, unless the call must not wait for a GPU."""
 
         def home(tensor: Tensor) -> torch.device:
             return device if options.differentiable and not tensor.is_cpu else _CPU
@@ -111,7 +113,7 @@ class Ready(NamedTuple):
 def score(
     logits: Tensor, ready: Ready, options: Options, group: _C.Group | None = None
 ) -> tuple[RowScores, int]:
-    """Also return the id of the first column of `logits`."""
+    """Return the scores, and the token id of the first column of `logits`."""
     tokens, temperatures, named, sets = ready
     kept_ids, starts, ends = sets or (None, None, None)
     stats, set_stats = (
@@ -163,6 +165,7 @@ class Upstream(NamedTuple):
     other_ids: Tensor
     other_values: Tensor
     by_logprob: Tensor | None
+    """The loss's gradient with respect to the logprobs. Every name with `by_` reads this way."""
     by_entropy: Tensor | None
     by_others: Tensor | None
 
@@ -170,7 +173,7 @@ class Upstream(NamedTuple):
 class Gradient:
     """Writes the gradient with respect to any rows and columns of the logits.
 
-    Its own rows are `rows` of the call's.
+    It covers `rows` of the call, and `of` counts its own `rows` among those.
     """
 
     def __init__(self, upstream: Upstream, options: Options, rows: Rows = ALL_ROWS) -> None:
@@ -228,6 +231,7 @@ def _matrices(logits: Tensor) -> list[Tensor]:
 
 
 def _narrow(ids: Tensor, name: str) -> Tensor:
+    """Return ids as int32. On the host, one that does not fit is refused."""
     if ids.dtype == torch.int32:
         return ids
     if not on_host(ids) or not ids.numel():

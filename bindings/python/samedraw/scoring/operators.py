@@ -11,7 +11,7 @@ from samedraw.scoring.given import Given, Options
 from samedraw.scoring.native import Upstream
 from samedraw.scoring.scores import RowScores
 
-# An operator's arguments cannot be tuples, so these list the fields of the types of their names.
+# An operator takes no tuples, so its schema lists the fields of `Given`, `Upstream` and `Options`.
 _OPTIONS = (
     "int top_n, bool raw_logits, SymInt vocab_size, str entropy_over, str on_nan, "
     "bool differentiable, str? group"
@@ -40,10 +40,10 @@ def define(
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] = _no_second_derivative,
 ) -> None:
-    """Define `torch.ops.samedraw.NAME`. `custom_op` would import the compiler at its first call."""
+    """Define `torch.ops.samedraw.NAME`. torch's `custom_op` would import the slow compiler."""
     name, bracket, rest = schema.partition("(")
     name = f"samedraw::{name}"
-    # They take memory of their own, which a CUDA graph cannot hold.
+    # The operators allocate memory of their own, which a CUDA graph cannot hold.
     torch.library.define(name, bracket + rest, tags=(torch.Tag.cudagraph_unsafe,))
     torch.library.impl(name, "default", run)
     torch.library.register_fake(name, shapes)
@@ -53,6 +53,7 @@ def define(
 def split_arguments(
     kind: type[_Tensors], arguments: Sequence[Any]
 ) -> tuple[_Tensors, Options, Sequence[Any]]:
+    """Regroup an operator's flat arguments as a `kind`, the `Options`, and the rest."""
     middle = len(kind._fields)
     end = middle + len(Options._fields)
     return kind(*arguments[:middle]), Options(*arguments[middle:end]), arguments[end:]
@@ -91,7 +92,7 @@ def save(
 
 
 def saved(ctx: Any, gradients: Sequence[Any]) -> tuple[Sequence[Any], Upstream, Options]:
-    """`gradients` has one for each of the operator's results."""
+    """Return what `save` kept, with the `gradients` of the operator's results."""
     *tensors, stats, set_stats, kept_ids, offsets, ids, values = ctx.saved_tensors
     by = RowScores.first_of(gradients)
     upstream = Upstream(
@@ -105,7 +106,7 @@ def _empty_sets(ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _copy_sets(ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """The compiler would drop a plain clone. Nothing reads the room after the last set."""
+    """Copy kept sets, up to the last one's end. The compiler would optimise a plain clone away."""
     used = slice(max(int(offsets[-1]), 0) if offsets.is_cpu else None)
     own_ids, own_offsets = _empty_sets(ids, offsets)
     own_ids[used] = ids[used]

@@ -18,11 +18,11 @@ class Ranks:
 
     @staticmethod
     def named(group_name: str | None) -> "Ranks":
-        """An operator's argument cannot be a group, so it has the group's name, or None."""
+        """The ranks of the group with this name, since an operator cannot take the group itself."""
         return Ranks() if group_name is None else Ranks.of_group(group_name)
 
     def together(self) -> AbstractContextManager[None]:
-        """Wrap a round and the work before it, so that an error on one rank reaches all."""
+        """Wrap a collective and the work before it, so that an error on one rank reaches all."""
         return nullcontext()
 
     def native(self, device: torch.device) -> _C.Group | None:
@@ -30,7 +30,7 @@ class Ranks:
         return None
 
     def agree(self, call: str, values: dict[str, object]) -> None:
-        """A round that raises on every rank unless all give the same values."""
+        """Raise on every rank, unless all give the same values."""
 
     def sum(self, tensor: Tensor) -> None:
         """Replace the tensor with its sum over the ranks."""

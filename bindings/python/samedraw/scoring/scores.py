@@ -24,7 +24,7 @@ class Scores(NamedTuple):
 
 
 class RowScores(NamedTuple):
-    """The same with one leading dimension, as the operators return them."""
+    """`Scores` flattened to rows, as the operators return them, with what the gradient needs."""
 
     logprobs: Tensor
     ranks: Tensor
@@ -35,11 +35,11 @@ class RowScores(NamedTuple):
     stats: Tensor
     """The few numbers that the gradient needs of each row."""
     set_stats: Tensor
-    """Those that it also needs if there are kept sets. Otherwise this has no columns."""
+    """What the gradient needs of each kept set. Without sets, this has no columns."""
 
     @classmethod
     def first_of(cls, results: Sequence[Tensor]) -> "RowScores":
-        """An operator returns these, and then what else its backward pass needs."""
+        """Take the scores from an operator's results, which may go on with others."""
         return cls(*results[: len(cls._fields)])
 
     def shaped(self, shape: Sequence[int], num_named: int) -> Scores:

@@ -1,7 +1,5 @@
 """Turns a request's tokens into text as they arrive, and ends it at a stop string."""
 
-from __future__ import annotations
-
 import bisect
 import codecs
 from collections.abc import Iterable, Sequence
@@ -101,7 +99,7 @@ class Detokenizer:
         self._with_specials.add(text)
 
     def _in_text(self, position: int) -> int:
-        """The place in `text` of a place in the text with special tokens."""
+        """Turn a position in the text with special tokens into one in `text`, which has none."""
         count = bisect.bisect_left(self._skipped_starts, position)
         if count == 0:
             return position
@@ -164,11 +162,11 @@ class _StopMatcher:
 
 
 class _Decoder:
-    """tokenizers' streaming decoder, for all tokens but those that are a part of a character.
+    """Decodes token by token with tokenizers' `DecodeStream`, but for parts of characters.
 
-    With byte fallback, one stray byte makes it replace a whole run of bytes, good characters that
-    it has already given out among them, and it then raises. So such tokens go to Python's own
-    incremental decoder, which replaces only the bad bytes.
+    With byte fallback, one stray byte makes `DecodeStream` replace a whole run of bytes, even good
+    characters that it has already returned, and then raise. So tokens that are a part of a
+    character go to Python's incremental decoder, which replaces only the bad bytes.
     """
 
     def __init__(self, codec: Codec, prompt_token_ids: Sequence[int]) -> None:

@@ -1,7 +1,5 @@
 """Thinking budgets for markers that are given as text."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools
@@ -69,6 +67,7 @@ class ThinkingMarkers:
     def _close(
         self, budget: int, prompt_ids: list[int], output_ids: list[int], row: Tensor
     ) -> Tensor:
+        """A logits processor that forces the closing text once the thinking has used its budget."""
         pieces = [self._codec.token_bytes(token_id) for token_id in (*prompt_ids, *output_ids)]
         before, opened, thought = b"".join(pieces).rpartition(self._start)
         if not opened or self._end in thought:

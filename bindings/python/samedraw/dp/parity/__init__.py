@@ -53,8 +53,8 @@ def check_all(
 def check(script: Script, layout: str, group: Group, device: str) -> str | None:
     """Return the first difference that this rank sees. Every rank runs the script to its end."""
     try:
-        sampler = DRIVERS[layout](group, device=device, **script.options())
-        differences = list(script.differences(sampler))
+        runner = DRIVERS[layout](group, device=device, **script.options())
+        differences = list(script.differences(runner))
     except (ValueError, TypeError) as error:
         return f"a call was refused: {error}"
     return differences[0] if differences else None

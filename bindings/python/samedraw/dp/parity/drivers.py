@@ -1,12 +1,13 @@
-"""A driver for each data-parallel layout, which gives it the methods of a single runner.
+"""A driver for each data-parallel layout: a `Runner` that shares its work in that way.
 
 Every rank is given the whole step. A driver keeps only what an engine's rank would have, and
-returns all ranks' results in the order given.
+returns all ranks' results in the order given. Only `add_request`, `remove_request`, `score_prompt`
+and `step` are shared like this.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,32 +17,10 @@ from samedraw.dp.merged_batch import MergedBatch, NewRequest, gather_requests
 from samedraw.dp.outputs import gather, scatter, split
 from samedraw.dp.sharded_runner import LAYOUTS, ShardedRunner
 from samedraw.output import Output
-from samedraw.params import SamplingParams
-from samedraw.runner import Runner, TokenIds
+from samedraw.runner import Runner
 
 ReqIds = Sequence[str | None]
 Drafts = Mapping[str, list[int]] | None
-
-
-class Sampler(Protocol):
-    """The part of `Runner` that a driver has too."""
-
-    device: torch.device
-
-    def add_request(
-        self, req_id: str, prompt: TokenIds, params: SamplingParams, output: TokenIds | None, /
-    ) -> None: ...
-    def remove_request(self, req_id: str, /) -> None: ...
-    def score_prompt(self, req_id: str, logits: Tensor, start: int, /) -> None: ...
-    def step(
-        self,
-        req_ids: ReqIds,
-        logits: Tensor,
-        bitmask: Tensor | None,
-        /,
-        *,
-        draft_token_ids: Drafts = None,
-    ) -> Output: ...
 
 
 def _rows_of(req_ids: ReqIds, drafts: Drafts, wanted: ReqIds) -> list[int]:
@@ -58,157 +37,134 @@ def _take(matrix: Tensor | None, rows: list[int]) -> Tensor | None:
     return None if matrix is None else matrix[rows]
 
 
-class _RunnerPerRank:
+class _RunnerPerRank(Runner):
     """Assigns requests to ranks unevenly. A request that is added again usually changes rank."""
 
     def __init__(self, group: Group, *args: Any, **options: Any) -> None:
         self.group = group
         with group.together():  # Or the other ranks would wait for one that has failed.
-            self.runner = Runner(*args, **options)
-        self.device = self.runner.device
-        self.owners: dict[str, int] = {}
+            super().__init__(*args, **options)
+        self._owners: dict[str, int] = {}
         self._arrivals = 0
 
     def _assign_owner(self, req_id: str, *, on_rank_0: bool = False) -> bool:
+        """Give a new request its rank, and return whether that is this rank."""
         self._arrivals += 1
-        self.owners[req_id] = 0 if on_rank_0 else self._arrivals * 2 // 3 % self.group.size
-        return self.owners[req_id] == self.group.rank
+        self._owners[req_id] = 0 if on_rank_0 else self._arrivals * 2 // 3 % self.group.size
+        return self._owners[req_id] == self.group.rank
 
     def _own(self, req_ids: ReqIds, drafts: Drafts) -> tuple[ReqIds, Drafts]:
         """This rank's part of a step. Idle rows go to the last rank."""
         rank, last = self.group.rank, self.group.size - 1
-        own = [i for i in req_ids if (self.owners[i] if i else last) == rank]
+        own = [i for i in req_ids if (self._owners[i] if i else last) == rank]
         return own, {i: tokens for i, tokens in (drafts or {}).items() if i in own}
 
     def _step(self, ids: ReqIds, drafts: Drafts, logits: Tensor, bitmask: Tensor | None) -> Output:
         with self.group.together():
-            return self.runner.step(ids, logits, bitmask, draft_token_ids=drafts)
+            return super().step(ids, logits, bitmask, draft_token_ids=drafts)
 
     def _gathered(self, part: Output, req_ids: ReqIds) -> Output:
         return split(gather(part, self.group), [req_ids])[0]
 
 
 class GatherDriver(_RunnerPerRank):
-    """Each rank has a runner of its own."""
+    """Each rank samples its own requests."""
 
-    def add_request(
-        self, req_id: str, prompt: TokenIds, params: SamplingParams, output: TokenIds | None
-    ) -> None:
+    def add_request(self, req_id: str, *args: Any, **kwargs: Any) -> None:
         if self._assign_owner(req_id):
             with self.group.together():
-                self.runner.add_request(req_id, prompt, params, output)
+                super().add_request(req_id, *args, **kwargs)
 
     def remove_request(self, req_id: str) -> None:
-        if self.owners.pop(req_id) == self.group.rank:
-            self.runner.remove_request(req_id)
+        if self._owners.pop(req_id) == self.group.rank:
+            super().remove_request(req_id)
 
-    def score_prompt(self, req_id: str, logits: Tensor, start: int) -> None:
-        if req_id in self.runner:
+    def score_prompt(self, req_id: str, logits: Tensor, start: int = 0) -> None:
+        if req_id in self:
             with self.group.together():
-                self.runner.score_prompt(req_id, logits, start)
+                super().score_prompt(req_id, logits, start)
 
     def step(
-        self,
-        req_ids: ReqIds,
-        logits: Tensor,
-        bitmask: Tensor | None,
-        *,
-        draft_token_ids: Drafts = None,
+        self, req_ids: ReqIds, logits: Tensor, grammar_bitmask: Tensor | None = None, **options: Any
     ) -> Output:
-        own, drafts = self._own(req_ids, draft_token_ids)
-        rows = _rows_of(req_ids, draft_token_ids, own)
-        return self._gathered(self._step(own, drafts, logits[rows], _take(bitmask, rows)), req_ids)
+        drafts = options.get("draft_token_ids")
+        own, own_drafts = self._own(req_ids, drafts)
+        rows = _rows_of(req_ids, drafts, own)
+        out = self._step(own, own_drafts, logits[rows], _take(grammar_bitmask, rows))
+        return self._gathered(out, req_ids)
 
 
 class MergedDriver(_RunnerPerRank):
-    """Rank 0 samples for all. The other ranks' runners stay empty."""
+    """Rank 0 samples for all. The other ranks hold no requests."""
 
     def __init__(self, group: Group, *args: Any, **options: Any) -> None:
         super().__init__(group, *args, **options)
         self._added: list[NewRequest] = []
         self._removed: list[str] = []
 
-    def add_request(
-        self, req_id: str, prompt: TokenIds, params: SamplingParams, output: TokenIds | None
-    ) -> None:
-        if self._assign_owner(req_id, on_rank_0=bool(params.logits_processors)):
-            self._added.append(NewRequest(req_id, prompt, params, output))
+    def add_request(self, *args: Any, **kwargs: Any) -> None:
+        request = NewRequest(*args, **kwargs)
+        if self._assign_owner(request.req_id, on_rank_0=bool(request.params.logits_processors)):
+            self._added.append(request)
 
     def remove_request(self, req_id: str) -> None:
         unsent = [request for request in self._added if request.req_id != req_id]
-        if self.owners.pop(req_id) == self.group.rank and len(unsent) == len(self._added):
+        if self._owners.pop(req_id) == self.group.rank and len(unsent) == len(self._added):
             self._removed.append(req_id)
         self._added = unsent
 
-    def score_prompt(self, req_id: str, logits: Tensor, start: int) -> None:
+    def score_prompt(self, req_id: str, logits: Tensor, start: int = 0) -> None:
         if self._send([]):
             with self.group.together():
-                self.runner.score_prompt(req_id, logits, start)
+                super().score_prompt(req_id, logits, start)
 
     def step(
-        self,
-        req_ids: ReqIds,
-        logits: Tensor,
-        bitmask: Tensor | None,
-        *,
-        draft_token_ids: Drafts = None,
+        self, req_ids: ReqIds, logits: Tensor, grammar_bitmask: Tensor | None = None, **options: Any
     ) -> Output:
         out = per_rank = None
-        own, drafts = self._own(req_ids, draft_token_ids)
-        bitmask = _take(bitmask, _rows_of(req_ids, draft_token_ids, own))
-        if batch := self._send(
-            own, draft_token_ids=drafts, stride=len(logits), grammar_bitmask=bitmask
-        ):
-            logits = logits[_rows_of(req_ids, draft_token_ids, batch.req_ids)]
+        drafts = options.get("draft_token_ids")
+        own, own_drafts = self._own(req_ids, drafts)
+        bitmask = _take(grammar_bitmask, _rows_of(req_ids, drafts, own))
+        batch = self._send(
+            own, draft_token_ids=own_drafts, stride=len(logits), grammar_bitmask=bitmask
+        )
+        if batch:
+            logits = logits[_rows_of(req_ids, drafts, batch.req_ids)]
             out = self._step(batch.req_ids, batch.draft_token_ids, logits, batch.grammar_bitmask)
             per_rank = batch.req_ids_per_rank
         return self._gathered(scatter(out, per_rank, self.group, device=self.device), req_ids)
 
     def _send(self, own: ReqIds, **options: Any) -> MergedBatch | None:
         added, removed, self._added, self._removed = self._added, self._removed, [], []
-        return gather_requests(self.runner, own, added, removed, group=self.group, **options)
+        return gather_requests(self, own, added, removed, group=self.group, **options)
 
 
-class ShardedDriver:
-    """A `ShardedRunner`, whose ranks other than 0 are not told the seed."""
+class ShardedDriver(ShardedRunner):
+    """Takes whole logits, and samples from this rank's part. Only rank 0 is told the seed."""
 
     def __init__(self, group: Group, *args: Any, **options: Any) -> None:
         if group.rank != 0:
             options["seed"] = None
-        self.group = group
-        self.runner = ShardedRunner(*args, group=group, **options)
-        self.device = self.runner.device
+        super().__init__(*args, group=group, **options)
 
-    def add_request(
-        self, req_id: str, prompt: TokenIds, params: SamplingParams, output: TokenIds | None
-    ) -> None:
-        self.runner.add_request(req_id, prompt, params, output)
-
-    def remove_request(self, req_id: str) -> None:
-        self.runner.remove_request(req_id)
-
-    def score_prompt(self, req_id: str, logits: Tensor, start: int) -> None:
-        unknown = self.runner.layout == "rows" and self.runner.owner(req_id) != self.group.rank
-        self.runner.score_prompt(req_id, None if unknown else self.own_columns(logits), start)
+    def score_prompt(self, req_id: str, logits: Tensor | None, start: int = 0) -> None:
+        if logits is None or (self.layout == "rows" and self.owner(req_id) != self.group.rank):
+            super().score_prompt(req_id, None, start)
+        else:
+            super().score_prompt(req_id, self._own_columns(logits), start)
 
     def step(
-        self,
-        req_ids: ReqIds,
-        logits: Tensor,
-        bitmask: Tensor | None,
-        *,
-        draft_token_ids: Drafts = None,
+        self, req_ids: ReqIds, logits: Tensor, grammar_bitmask: Tensor | None = None, **options: Any
     ) -> Output:
-        if self.runner.layout == "rows":
-            own = [i for i in req_ids if i and self.runner.owner(i) == self.group.rank]
-            rows = _rows_of(req_ids, draft_token_ids, own)
-            logits, bitmask = logits[rows], _take(bitmask, rows)
-        logits = self.own_columns(logits)
-        return self.runner.step(req_ids, logits, bitmask, draft_token_ids=draft_token_ids)
+        if self.layout == "rows":
+            own = [i for i in req_ids if i and self.owner(i) == self.group.rank]
+            rows = _rows_of(req_ids, options.get("draft_token_ids"), own)
+            logits, grammar_bitmask = logits[rows], _take(grammar_bitmask, rows)
+        return super().step(req_ids, self._own_columns(logits), grammar_bitmask, **options)
 
-    def own_columns(self, logits: Tensor) -> Tensor:
-        """Pads with +inf, which would win every draw if it were read."""
-        if self.runner.layout != "vocab":
+    def _own_columns(self, logits: Tensor) -> Tensor:
+        """This rank's slice. The padding is +inf, which would win every draw if it were read."""
+        if self.layout != "vocab":
             return logits
         rank, size = self.group.rank, self.group.size
         width = -(-logits.shape[1] // (8 * size)) * 8
@@ -219,7 +175,7 @@ class ShardedDriver:
 
 
 # Each takes a group, and then `Runner`'s arguments.
-DRIVERS: dict[str, Callable[..., Sampler]] = {
+DRIVERS: dict[str, Callable[..., Runner]] = {
     "gather": GatherDriver,
     "merged": MergedDriver,
     **{layout: partial(ShardedDriver, layout=layout) for layout in LAYOUTS},

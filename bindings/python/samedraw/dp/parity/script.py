@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from samedraw.dp.merged_batch import NewRequest
-from samedraw.dp.parity.drivers import Sampler
 from samedraw.dp.parity.settings import SETTINGS, THINK_END, THINK_START, THINKING_FIELDS
 from samedraw.lists import Lists
 from samedraw.params import SamplingParams
@@ -65,29 +64,33 @@ class Script:
         text = json.dumps([dataclasses.asdict(lists) for lists in self.expected], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def differences(self, sampler: Sampler) -> Iterator[str]:
+    def differences(self, runner: Runner) -> Iterator[str]:
         """Run every step, and describe each one whose lists are not as expected."""
         for number, (step, expected) in enumerate(zip(self.steps, self.expected, strict=True)):
-            self.update_requests(sampler, step)
-            lists = self.sample(sampler, step)
+            self.update_requests(runner, step)
+            lists = self.sample(runner, step)
             if difference := first_difference(lists, expected, "lists"):
                 yield f"step {number}: {difference}"
 
-    def update_requests(self, sampler: Sampler, step: Step) -> None:
+    def update_requests(self, runner: Runner, step: Step) -> None:
         for req_id in step.removed:
-            sampler.remove_request(req_id)
+            runner.remove_request(req_id)
         for request in step.added:
-            sampler.add_request(*request)
+            runner.add_request(*request)
         for req_id, rows in step.prompt_rows.items():
-            sampler.score_prompt(req_id, self._logits(rows).to(sampler.device, step.dtype), 0)
+            runner.score_prompt(req_id, self._logits(rows).to(runner.device, step.dtype), 0)
 
-    def sample(self, sampler: Sampler, step: Step) -> Lists:
-        logits = self._logits(step.rows).to(sampler.device, step.dtype)
-        bitmask = self._bitmask(step.rows).to(sampler.device) if step.grammar else None
-        return sampler.step(step.req_ids, logits, bitmask, draft_token_ids=step.drafts).tolists()
+    def sample(self, runner: Runner, step: Step) -> Lists:
+        logits = self._logits(step.rows).to(runner.device, step.dtype)
+        bitmask = self._bitmask(step.rows).to(runner.device) if step.grammar else None
+        return runner.step(step.req_ids, logits, bitmask, draft_token_ids=step.drafts).tolists()
 
     def _logits(self, rows: list[int]) -> Tensor:
-        """Small multiples of 1/8, which every host computes alike and every dtype holds exactly."""
+        """Make a row from each seed. Some rows have NaNs.
+
+        The values are small multiples of 1/8, which every host computes alike and every dtype
+        holds exactly.
+        """
         logits = np.empty((len(rows), self.vocab_size), np.float32)
         for row, seed in zip(logits, rows, strict=True):
             rng = np.random.default_rng(seed)
@@ -173,7 +176,7 @@ class _ScriptWriter:
         return request
 
     def _drafts(self, req_id: str, rows: list[int]) -> list[int]:
-        """The first draft is the token that will be drawn, unless a grammar intervenes."""
+        """Random drafts, after a first one that will be accepted unless a grammar forbids it."""
         peek = self.runner.step([req_id], self.script._logits(rows[:1]), commit=False)
         guesses = [self.rng.randrange(self.script.vocab_size) for _ in rows[2:]]
         return [int(peek.sampled_token_ids[0, 0]), *guesses]
