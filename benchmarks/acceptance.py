@@ -44,8 +44,8 @@ def decode(
     """Return the tokens `[requests, length]`, and the logits that each was drawn from."""
     inputs, cache, tokens, logits = torch.tensor([prompt] * len(req_ids)), None, [], []
     for _ in range(length):
-        result = model(inputs, past_key_values=cache, logits_to_keep=1)
-        cache = result.past_key_values
+        result = model(inputs, cache=cache, logits_to_keep=1)
+        cache = result.cache
         logits.append(result.logits[:, -1])
         inputs = runner.step(req_ids, logits[-1]).sampled_token_ids.long()
         tokens.append(inputs)
