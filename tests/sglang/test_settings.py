@@ -1,7 +1,6 @@
 """The switch, and what it refuses at start-up."""
 
 import json
-from unittest.mock import patch
 
 import pytest
 from sglang.srt.arg_groups import validation_hook
@@ -10,7 +9,6 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
 
 from samedraw import _C
-from samedraw.sglang.support import logger
 
 NGRAM = "--speculative-algorithm NGRAM"
 KEY = "9d2c5680a1b3f7e5"
@@ -81,13 +79,9 @@ def test_a_build_without_cuda_is_refused_on_a_gpu_before_any_process_starts(reso
 
 
 @pytest.mark.parametrize("rule", ["rejection-sampling", "block-verification"])
-def test_another_lossless_rule_is_replaced_and_the_log_says_so(resolve, rule):
-    with patch.object(logger, "warning") as warn:
-        settings = resolve(f"{NGRAM} --speculative-use-{rule}")
-    assert not settings.speculative_use_rejection_sampling
-    assert not settings.speculative_use_block_verification
-    (message, flag), _ = warn.call_args
-    assert f"takes the place of --speculative-use-{rule}" in message % flag
+def test_another_rule_for_accepting_drafts_is_refused_with_advice(resolve, rule):
+    with pytest.raises(ValueError, match=rf"with --speculative-use-{rule} \(leave it out"):
+        resolve(f"--speculative-algorithm EAGLE --speculative-use-{rule}")
 
 
 def test_a_watermark_starts_with_this_backend_and_keeps_sglangs_checks_of_it(resolve):

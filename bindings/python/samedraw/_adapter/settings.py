@@ -1,10 +1,16 @@
-"""Settings that an operator gives to either adapter."""
+"""Start-up settings that the vLLM and SGLang adapters read alike."""
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from samedraw._brief import brief
+
+
+def major_minor(version: str) -> tuple[int, ...]:
+    """Return an engine's release, such as (0, 36) for "0.36.1rc2"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def read_on_nan(value: object, setting: str) -> Literal["fail", "mask"]:

@@ -11,10 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samedraw._adapter.hooks import wrap
-from samedraw.sglang.support import BACKEND, check_settings, check_watermark, logger
-
-# Other rules for accepting drafts that keep the target's distribution, as samedraw's rule does.
-_REPLACED = ("speculative_use_rejection_sampling", "speculative_use_block_verification")
+from samedraw.sglang.support import BACKEND, check_settings, check_watermark
 
 
 def register() -> None:
@@ -23,7 +20,7 @@ def register() -> None:
     from sglang.srt.layers.sampler import register_sampler_backend
 
     register_sampler_backend(BACKEND, _make_sampler)
-    # Before the steps that would act on a refused setting, and after those that may imply one.
+    # Check twice: before SGLang acts on a refused setting, and after a model may have implied one.
     for step in ("validate_removed_options", "handle_model_capability_adjustments"):
         register_resolution_hook(step)(_resolve)
 
@@ -32,18 +29,12 @@ def _resolve(server_args: Any, step: Callable[[Any], None]) -> None:
     from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 
     step(server_args)
-    if server_args.sampling_backend != BACKEND:  # The record keeps what the operator gave.
+    if server_args.sampling_backend != BACKEND:  # `server_args` has what the operator gave.
         return
-    settings = resolving_view(server_args)
-    check_settings(settings)
+    check_settings(resolving_view(server_args))
     _replace_watermark_check()
-    # --device cpu and --enable-deterministic-inference would each put "pytorch" in its place.
+    # --device cpu and --enable-deterministic-inference would each select "pytorch" instead.
     declare_resolution(server_args, "samedraw", sampling_backend=BACKEND)
-    for name in _REPLACED:
-        if getattr(settings, name):
-            flag = name.replace("_", "-")
-            logger.warning("samedraw's own verification of drafts takes the place of --%s", flag)
-            declare_resolution(server_args, "samedraw", **{name: False})
 
 
 @functools.cache

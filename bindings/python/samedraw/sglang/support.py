@@ -7,11 +7,12 @@ import os
 from typing import Any, Literal
 
 from samedraw import _C
-from samedraw._adapter import read_on_nan
+from samedraw._adapter import major_minor, read_on_nan
 
 BACKEND = "samedraw"
 RELEASE = (1, 0)
-# The workers of these leave the tokens to the sampling pipeline. NEXTN is a model's own MTP layers.
+# The speculative algorithms whose workers let the sampling pipeline choose the tokens.
+# NEXTN is a model's own MTP layers.
 ALGORITHMS = (
     "EAGLE",
     "EAGLE3",
@@ -22,6 +23,7 @@ ALGORITHMS = (
     "DFLASH",
     "DSPARK",
 )
+_OWN_VERIFICATION = "leave it out: samedraw verifies drafts by its own rule, which is also lossless"
 
 logger = logging.getLogger("sglang.samedraw")
 
@@ -34,7 +36,7 @@ def check_settings(settings: Any) -> None:
 
     refused = {
         f"SGLang {__version__}, which is older than {'.'.join(map(str, RELEASE))}": (
-            _release(__version__) < RELEASE
+            major_minor(__version__) < RELEASE
         ),
         f"--device {settings.device}": settings.device not in (None, "cpu", "cuda"),
         "--device cuda: samedraw was built without CUDA. Install it again with nvcc on the PATH": (
@@ -53,6 +55,12 @@ def check_settings(settings: Any) -> None:
             ),
             "--speculative-accept-threshold-acc below 1": (
                 settings.speculative_accept_threshold_acc < 1
+            ),
+            f"--speculative-use-rejection-sampling ({_OWN_VERIFICATION})": (
+                settings.speculative_use_rejection_sampling
+            ),
+            f"--speculative-use-block-verification ({_OWN_VERIFICATION})": (
+                settings.speculative_use_block_verification
             ),
             "--enable-nvidia-megakernel under speculation": settings.enable_nvidia_megakernel,
             "SGLANG_SIMULATE_ACC_LEN": envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
@@ -92,7 +100,7 @@ def warn_if_untested() -> None:
     """A newer release starts, unless it lacks one of the methods that the adapter wraps."""
     from sglang import __version__
 
-    if _release(__version__) > RELEASE:
+    if major_minor(__version__) > RELEASE:
         logger.warning("samedraw has not been tested with SGLang %s", __version__)
 
 
@@ -104,7 +112,3 @@ def refusal(what: str) -> ValueError:
 def _raise_for(refused: dict[str, bool]) -> None:
     if names := [name for name, applies in refused.items() if applies]:
         raise refusal(", ".join(names))
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
