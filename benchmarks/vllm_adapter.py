@@ -17,8 +17,7 @@ from harness.models import TINY_VOCAB, save_tiny_model
 
 from samedraw.bench.timing import micros
 
-ROUNDS = 300
-LONG = 7000
+BATCHES = ((1, 16), (32, 16), (128, 16), (128, 7000))
 
 
 def decoding_batch(engine, num_requests, history):
@@ -43,7 +42,7 @@ def decoding_batch(engine, num_requests, history):
     return step, adapter.requests.runner
 
 
-def added_micros(step, runner):
+def added_micros(step, runner, rounds):
     """The median time of `step`, less the part of it that is spent in `runner.step`."""
     inner, real_step = [], runner.step
 
@@ -54,18 +53,24 @@ def added_micros(step, runner):
         return out
 
     runner.step = timed_step
-    return statistics.median(micros(step) - inner[-1] for _ in range(ROUNDS))
+    return statistics.median(micros(step) - inner[-1] for _ in range(rounds))
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=300)
+    parser.add_argument(
+        "--batch", type=int, nargs=2, action="append", metavar=("REQUESTS", "HISTORY")
+    )
+    args = parser.parse_args()
+
     lines = ["| Requests | History | Per step | Per request |", "|--:|--:|--:|--:|"]
     options = {"max_model_len": 8192, "max_num_seqs": 128, "max_num_batched_tokens": 8192}
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder)
-        for num_requests, history in ((1, 16), (32, 16), (128, 16), (128, LONG)):
+        for num_requests, history in args.batch or BATCHES:
             with engines.start(model, **options) as engine, torch.inference_mode():
-                added = added_micros(*decoding_batch(engine, num_requests, history))
+                added = added_micros(*decoding_batch(engine, num_requests, history), args.rounds)
             cells = (num_requests, f"{history:,}", f"{added:.1f}", f"{added / num_requests:.2f}")
             lines.append(f"| {' | '.join(map(str, cells))} |")
     print(f"\nvLLM {vllm.__version__}, {harness.RUNNER}; microseconds that the adapter adds\n")
