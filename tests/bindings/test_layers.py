@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "dp": {"core", "errors", "scoring"},
     "bench": {"core"},
     "check": {"core", "fields"},
-    "transformers": {"core", "fields", "errors", "request_body", "text"},
+    "transformers": {"_adapter", "core", "fields", "errors", "request_body", "text"},
     "_adapter": {"core", "fields", "errors", "_brief", "request_body"},
     "sglang": {"_adapter", "core", "errors"},
     "vllm": {"_adapter", "core", "fields", "errors", "_brief", "request_body", "text", "dp"},

@@ -75,9 +75,9 @@ def make_engine(monkeypatch):
     monkeypatch.setattr(SamplingFacts, "edits_logits", SamplingFacts.edits_logits)
     with contextlib.ExitStack() as stack:
 
-        def make(is_last_stage=True, **settings):
+        def make(is_last_rank=True, **settings):
             stack.enter_context(get_context().override_server_args(**settings))
             stack.enter_context(get_parallel().override(tp_rank=0, pp_rank=0, pp_size=1))
-            return Engine(is_last_stage)
+            return Engine(is_last_rank)
 
         yield make

@@ -96,7 +96,7 @@ def test_a_bad_request_is_answered_before_any_transfer(make_engine, role, name, 
     assert (req.to_finish.status_code, "typical_p" in req.to_finish.message) == (400, True)
 
 
-def test_a_last_stage_sends_failures_and_no_first_token_ahead_of_them(make_engine):
+def test_the_last_pipeline_rank_sends_failures_and_no_first_token_ahead_of_them(make_engine):
     engine = make_engine(disaggregation_mode="prefill")
     reqs = [engine.request([1], custom_params={"allowed_token_ids": [1], **CONTROLS})]
     engine.pool.admit(reqs)

@@ -209,7 +209,7 @@ def test_two_ranks_give_one_ranks_tokens(tiny_model, tmp_path, stock, drawn, fla
 
 
 @pytest.mark.ranks
-def test_every_pipeline_stage_ends_a_failed_request(tiny_model, tmp_path, stock, drawn):
+def test_every_pipeline_rank_ends_a_failed_request(tiny_model, tmp_path, stock, drawn):
     flags = (*SAMEDRAW, *CHUNKED, "--pp-size", "2", "--enable-metrics")
     with serve(tiny_model, tmp_path, *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as server:
         check_failure(server, regex="[ab]+")
@@ -218,7 +218,7 @@ def test_every_pipeline_stage_ends_a_failed_request(tiny_model, tmp_path, stock,
         assert (reply.status_code, NO_TOKEN in reply.text) == (500, True)
         check_metrics(server)
         assert server.log.read_text().count("ends with an error") == 2 * 3
-        check_mixed_load(server, stock, drawn)  # A stage that kept one would now be out of step.
+        check_mixed_load(server, stock, drawn)  # A rank that kept one would now be out of step.
         check_masks(server)
 
 

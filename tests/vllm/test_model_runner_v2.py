@@ -162,7 +162,7 @@ def test_a_short_kept_set_with_room_for_a_vocabulary_sends_only_its_head():
     params = samedraw.SamplingParams(top_p=0.9, return_sampling_mask=True, max_kept_tokens=150_000)
     runner.add_request("a", [0], params)
     logits = torch.zeros(2, 150_000).index_fill(1, torch.tensor([9, 4]), 30)
-    masks = kept_sets_module.KeptSets.of(runner.step([None, "a"], logits), None)
+    masks = kept_sets_module.SamplingMasks.of(runner.step([None, "a"], logits), None)
     assert masks._heads.nbytes == 8192
     lists = masks.to_cpu_nonblocking().tolists()
     assert (lists.token_ids.tolist(), lists.offsets.tolist()) == ([4, 9], [0, 0, 2])

@@ -50,7 +50,7 @@ def plain_tokens(prompt, count, **params):
 class Engine:
     """One scheduler with samedraw attached, under the settings that are published."""
 
-    def __init__(self, is_last_stage=True):
+    def __init__(self, is_last_rank=True):
         class OwnScheduler(Scheduler):  # The adapter changes these two classes.
             def __getattr__(self, name):
                 return vars(self).setdefault(name, MagicMock(name=name))
@@ -87,7 +87,7 @@ class Engine:
             _set_or_validate_priority=lambda _: True,
             _uses_pp_linker_boundary=lambda: False,
         )
-        scheduler.tp_worker.pp_group.is_last_rank = is_last_stage
+        scheduler.tp_worker.pp_group.is_last_rank = is_last_rank
         scheduler.tp_worker.forward_batch_generation = self._forward
         self.model_runner = scheduler.tp_worker.model_runner
         self.model_runner.configure_mock(device="cpu", sampling_params_pool=self.pool)

@@ -15,12 +15,12 @@ from samedraw.request_body.names import MISSING_CONTROLS, OTHER_NAMES, REFUSED, 
 from samedraw.request_body.translate import to_fields
 
 _TEXT_NAMES = frozenset(("bad_words", "dry_sequence_breakers"))
-_LONGEST_SLIP = 2 * max(map(len, FIELDS))
+_LONGEST_TYPO = 2 * max(map(len, FIELDS))
 
 
 @functools.lru_cache(maxsize=1024)
 def _nearest_field(name: str) -> str | None:
-    """Cached, since a search takes 0.2 ms and a connector's keys come with every request."""
+    """Cached, since a search takes 0.2 ms and a KV connector's keys come with every request."""
     return next(iter(difflib.get_close_matches(name.lower(), FIELDS, n=1, cutoff=0.85)), None)
 
 
@@ -30,30 +30,37 @@ def _restored(name: str, value: Any) -> Any:
     return bool(value) if is_flag and type(value) is int and value in (0, 1) else value
 
 
-def check_for_slips(foreign: Collection[str], place: str) -> None:
-    """Refuse a name that is so close to a field's that it must be a slip."""
+def check_for_typos(foreign: Collection[str], place: str) -> None:
+    """Refuse an unknown name that is so close to a field's name that it must be a typo."""
     check_foreign_names(foreign, place)
     for name in foreign:
-        if len(text := str(name)) <= _LONGEST_SLIP and (nearest := _nearest_field(text)):
+        if len(text := str(name)) <= _LONGEST_TYPO and (nearest := _nearest_field(text)):
             raise ParameterError(f"unknown field {name!r} in {place}; did you mean {nearest!r}?")
 
 
 class ExtraControls:
-    """One engine's mapping, which the engine and its other plugins use too.
-
-    `places` has the fields that cannot be set there.
-    """
+    """Reads one engine's mapping, in which the engine and its other plugins have keys too."""
 
     def __init__(self, engine: places.Engine) -> None:
         self._engine, self._place = engine, places.MAPPINGS[engine]
-        self.own_fields = places.own_fields(engine)
+        self.own_fields: dict[str, str] = {}
         """The engine's own name for each field that it acts on too."""
-        self.refused = places.refusals(engine)
-        """Why each of these fields cannot be set there."""
+        self.refused: dict[str, str] = {}
+        """The fields that cannot be set in the mapping, with the reasons."""
+        for field, row in places.PLACES.items():
+            place = row.vllm if engine == "vLLM" else row.sglang
+            if isinstance(place, places.Own):
+                self.own_fields[field] = place.name
+                self.refused[field] = (
+                    f"{engine} acts on it too, so give it as {place.name}, "
+                    "a field of the request itself"
+                )
+            elif place is not None:
+                self.refused[field] = place
         self.names = frozenset((*FIELDS, *OTHER_NAMES)).difference(places.NOT_OURS[engine])
         """The keys that are samedraw's."""
         self.checked = self.names | set(MISSING_CONTROLS.split())
-        """Those keys, and the controls that samedraw refuses by name."""
+        """`names`, and the controls of other engines that samedraw lacks, and so refuses."""
 
     def read(
         self,
@@ -62,10 +69,10 @@ class ExtraControls:
         *,
         has_processors: bool = False,
     ) -> dict[str, Any]:
-        """Return the fields that `given` sets. Only text makes it call `load_tokenizer`.
+        """Return the fields that `given` sets. `load_tokenizer` is called only if one is text.
 
-        An unknown key is passed over, unless it is so close to a field's name that it must be a
-        slip. With `has_processors` even that may be meant for a custom logits processor.
+        An unknown key is passed over, unless it looks like a typo of a field's name. With
+        `has_processors` that is passed over too, since a custom logits processor may read it.
         """
         if not given:
             return {}
@@ -92,7 +99,7 @@ class ExtraControls:
 
     def _check_foreign(self, given: Mapping[str, Any]) -> None:
         foreign = given.keys() - self.checked
-        check_for_slips(foreign, self._place)
+        check_for_typos(foreign, self._place)
         for name in foreign:
             if name in REFUSED and given[name] and not is_no_op(name, given[name]):
                 raise self._refusal(

@@ -1,4 +1,4 @@
-"""Take over a method of an engine, or refuse to start on a release where that would not hold."""
+"""Take over a method of an engine. Raises if the method is gone, or has other arguments."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def replace(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
-    """Replace an object's method with one that never calls it."""
+    """Replace an object's method with `stand_in`, which does not get the original."""
     _check_arguments(owner, name, stand_in)
     setattr(owner, name, stand_in)
 

@@ -12,13 +12,13 @@ Engine = Literal["vLLM", "SGLang"]
 
 
 class Own(NamedTuple):
-    """The engine acts on the field too, so a request gives it as the engine's own `name`."""
+    """The engine acts on the field too, so a request sets the engine's own field `name`."""
 
     name: str
 
 
 class Row(NamedTuple):
-    """For each engine: its own field, why no request can set this one, or None for the mapping."""
+    """A field's place in each engine: an `Own`, why it cannot be set, or None for the mapping."""
 
     vllm: Own | str | None
     sglang: Own | str | None
@@ -57,22 +57,3 @@ NOT_OURS: dict[Engine, tuple[str, ...]] = {
     "vLLM": ("eos_token_id", "include"),
     "SGLang": ("include",),
 }
-
-
-def own_fields(engine: Engine) -> dict[str, str]:
-    """Give the engine's own name for each field that it acts on too."""
-    return {field: place.name for field, place in _column(engine).items() if isinstance(place, Own)}
-
-
-def refusals(engine: Engine) -> dict[str, str]:
-    """Say why each listed field cannot be set in the engine's mapping."""
-    advice = "{} acts on it too, so give it as {}, a field of the request itself"
-    return {
-        field: advice.format(engine, place.name) if isinstance(place, Own) else place
-        for field, place in _column(engine).items()
-        if place is not None
-    }
-
-
-def _column(engine: Engine) -> dict[str, Own | str | None]:
-    return {field: row.vllm if engine == "vLLM" else row.sglang for field, row in PLACES.items()}

@@ -42,7 +42,7 @@ class RequestTable:
         self.runner.add_request(req_id, prompt, params, output)
 
     def _refuse(self, req_id: str, cause: str) -> None:
-        # Not an idle row, since drafts may be scheduled for it before the failure is seen.
+        # An idle row would not do: the engine may schedule drafts before it sees the failure.
         self.runner.add_request(req_id, [], SamplingParams())
         self.runner.fail_request(req_id, cause)
         self.refusals[req_id] = cause
@@ -55,5 +55,5 @@ class RequestTable:
 
     def roll_back(self, req_id: str, output_len: int) -> None:
         """Drop what a request has sampled beyond `output_len` tokens."""
-        if req_id in self.runner and req_id not in self.refusals:  # It would undo the failure.
+        if req_id in self.runner and req_id not in self.refusals:  # `truncate` undoes a failure.
             self.runner.truncate(req_id, min(output_len, len(self.runner.output_token_ids(req_id))))

@@ -1,7 +1,7 @@
 """End a request that got no token, alone and with its cause.
 
-No row can fail in SGLang. A failed row carries a placeholder token, and its request is ended
-before the placeholder becomes output.
+SGLang has no way for a row to fail. So a failed row carries a placeholder token, and its request
+is ended before the placeholder becomes output.
 """
 
 from __future__ import annotations
@@ -108,9 +108,9 @@ def end_failed_requests(scheduler: Any, metrics: Metrics | None) -> None:
 
 
 def relay_failures(scheduler: Any) -> None:
-    """Send each step's failures with its tokens, so that all pipeline stages end the same requests.
+    """Send each step's failures with its tokens, so that all pipeline ranks end the same requests.
 
-    SGLang's own relay of auxiliary outputs reaches the first stage only.
+    SGLang's own relay of auxiliary outputs reaches the first rank only.
     """
 
     def send(stock: Callable[..., Any], result: Any, batch: Any) -> Any:
@@ -146,6 +146,7 @@ def _host_outcome(result: Any) -> Outcome | None:
 
 
 def _parts(auxiliary: Any) -> tuple[Any, ...]:
+    """SGLang holds auxiliary outputs as None, as the only one, or as a composite of several."""
     return () if auxiliary is None else getattr(auxiliary, "outputs", (auxiliary,))
 
 

@@ -37,9 +37,9 @@ class Plan:
     params: SamplingParams
     hides_prompt: bool = False
     leaves_penalties: bool = False
-    """Whether SGLang's own stage applies the penalties and `min_new_tokens`."""
+    """Whether SGLang's own code applies the penalties and `min_new_tokens`."""
     mask_params: SamplingParams | None = None
-    """Those of a twin request, which draws the same tokens and reports the kept set's logprobs."""
+    """The parameters of its twin: a second request that draws alike, and reports the kept sets."""
 
 
 def make_plan(
@@ -52,7 +52,7 @@ def make_plan(
 ) -> Plan:
     """Raises ValueError or TypeError for a request that cannot be served as it is written."""
     given = req.sampling_params
-    # SGLang sends the prompt of several completions ahead, with no room for a token, to cache it.
+    # With n above 1, SGLang itself sends the prompt ahead with max_new_tokens=0, to cache it.
     if given.max_new_tokens == 0 and given.n == 1:
         refuse_controls(req, "max_new_tokens=0")
     extras = _read_controls(req)
@@ -143,7 +143,7 @@ def _temperature_and_top_k(given: Any, extras: dict[str, Any], vocab_size: int) 
 
 
 def _seed(req: Req, is_deterministic: bool) -> int:
-    """SGLang's own choice, on which all ranks agree. There, -1 is a seed too."""
+    """Return the seed that SGLang would use, on which all ranks agree. In SGLang -1 is a seed."""
     seed: int | None = req.sampling_params.sampling_seed
     if seed is None:
         seed = 42 if is_deterministic else req.filler_seed
@@ -172,6 +172,7 @@ def _stop_ids(req: Req, vocab_size: int) -> list[int]:
 
 
 def _twin(params: SamplingParams, vocab_size: int, max_mask_tokens: int) -> SamplingParams:
+    """Ask for enough top processed logprobs to cover the kept set, in a think block or outside."""
     thinking: Any = params.thinking_params or {}
     own = params.replace(thinking_params=None)
     outside, inside = _filters_of_twin(own), _filters_of_twin(own.replace(**thinking))

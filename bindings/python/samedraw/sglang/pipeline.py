@@ -29,7 +29,7 @@ class Pipeline:
     def __init__(self, requests: Requests, stock: Any) -> None:
         self.requests = requests
         self.launched: Sequence[Req] = ()
-        """The requests of the next `sample`. Its batch has only their ids, which clients choose."""
+        """The requests of the next `sample`, whose batch has only ids, which need not be unique."""
         # A batch that only scores its prompts draws nothing.
         self.compute_logprobs_only = stock.compute_logprobs_only
 
@@ -44,7 +44,7 @@ class Pipeline:
     ) -> torch.Tensor:
         """Return a token for each row, and write the rest to `logits_output`."""
         logits, info = logits_output.next_token_logits, forward_batch.sampling_info
-        if not forward_batch.rids:  # A data-parallel rank that only keeps the others company.
+        if not forward_batch.rids:  # An idle data-parallel rank runs an empty batch.
             return torch.empty(0, dtype=torch.int64, device=logits.device)
         reqs, self.launched = self.launched, ()
         names = self.requests.names(reqs, forward_batch.extend_is_final_cpu)

@@ -26,7 +26,7 @@ def stop_at_loop(req: Req, rule: Any, make_runner: Callable[..., Runner]) -> Non
     if "update_finish_state" in vars(req):  # It is queued again, after a retraction.
         return
     stock = type(req).update_finish_state
-    req = weakref.proxy(req)  # The request will hold these functions, and must not hold itself.
+    req = weakref.proxy(req)  # The request will hold `update`, so avoid a reference cycle.
     runner = make_runner(1, stop=True)
     params = SamplingParams(temperature=0, repetition_detection=rule)
     num_seen = None

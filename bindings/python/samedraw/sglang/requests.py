@@ -1,7 +1,8 @@
 """A scheduler's requests, kept in a `Runner`.
 
 A request's name there is its slot in SGLang's tables, so the runner can never be full. The
-scheduler's calls only take notes. The runner is changed when a step is sampled, on that stream.
+scheduler's calls only take notes. The runner is changed when a step is sampled, so that the change
+is queued on that step's CUDA stream.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from samedraw.sglang.params import Plan
 
 NAMES_PER_SLOT = 3
-"""A request, its twin, and a filler."""
+"""A request, its twin (see `Plan.mask_params`), and a filler (see `Requests.with_fillers`)."""
 
 
 def _name(req: Req) -> str:
@@ -35,7 +36,7 @@ def _twin_of(name: str) -> str:
 class Plans:
     """How each request is served. `checker` is a small CPU runner with the sampler's settings.
 
-    Every pipeline stage has these, so that all refuse the same requests.
+    Every pipeline rank makes the plans, so that all refuse the same requests.
     """
 
     def __init__(self, checker: Runner, make_plan: Callable[[Req], Plan]) -> None:
@@ -64,7 +65,7 @@ class Plans:
 
 
 class Requests(RequestTable):
-    """The table, in SGLang's terms. Only the last pipeline stage has one."""
+    """The table, which takes SGLang's `Req` objects. Only the last pipeline rank has one."""
 
     def __init__(self, runner: Runner, plans: Plans) -> None:
         super().__init__(runner, logger)
@@ -125,7 +126,7 @@ class Requests(RequestTable):
         return name
 
     def _start(self, name: str) -> bool:
-        """No token of the request is in flight at its first step, so `output_ids` is whole."""
+        """Add a request at its first step, when no token is in flight and `output_ids` is whole."""
         req = self._owners[name]
         plan = self._plans.find(req)
         if plan is None and req.to_finish is not None:  # It was refused as it was queued.

@@ -19,7 +19,7 @@ def take_over_verification(algorithm: Any) -> None:
     # The fast paths accept inside CUDA graphs or on shards of the vocabulary, unless this is true.
     SamplingFacts.edits_logits = property(lambda _: True)
     _skip_accept(algorithm)
-    # A sampling mask is exact with any drafts.
+    # SGLang refuses sampling masks with some drafts. samedraw's masks are exact with any.
     wrap(scheduler_module, "validate_spec_sampling_mask_request", lambda *_: None)
     wrap(
         internal_state.SchedulerInternalStateController,
@@ -44,7 +44,7 @@ def draft_greedily(pool: Any) -> None:
 
 
 def _skip_accept(algorithm: Any) -> None:
-    """Each worker hands its own accept to `commit`. Let that be just the shape of its drafts."""
+    """Make a worker's own verification return only its drafts' shape, for `Verify.commit`."""
 
     def tree(*_: Any, verify_input: Any, **__: Any) -> Tree:
         return Tree(verify_input.max_tree_depth, is_chain=verify_input.tree_topk == 1)

@@ -92,11 +92,11 @@ class Verify:
                     [pending.get(req, []) for req in self.batch.reqs]
                 )
         workers_info = info.copy_for_forward()
-        workers_info.sampling_mask_batch_indices = None  # Or it would write masks of its own.
+        workers_info.sampling_mask_batch_indices = None  # Or the worker would write masks too.
         return logits, workers_info
 
     def commit(self, shape: Tree | Block, *, logits_output: LogitsProcessorOutput) -> Any:
-        """Sample, and say what was accepted. `shape` comes in the place of the worker's accept."""
+        """Sample, and return what was accepted. `shape` comes from `speculation._skip_accept`."""
         if self.batch.forward_mode.is_idle():
             none = torch.empty(0, dtype=torch.int32, device=self.batch.device)
             if isinstance(shape, Tree):

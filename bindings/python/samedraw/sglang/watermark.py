@@ -29,7 +29,7 @@ def make_watermark(features: Any) -> Watermark | None:
 
 
 def is_marked(given: Any, features: Any) -> bool:
-    """Whether a request with these `SamplingParams` of SGLang's is to be marked, by its policy."""
+    """Whether the server's policy watermarks a request. `given` is SGLang's `SamplingParams`."""
     if not features.enable_watermark or not request_enabled(given, features=features):
         return False
     if (own := given.watermark) is None:

@@ -2,8 +2,9 @@
 
     model.generate(**inputs, custom_generate=samedraw.transformers.generate)
 
-transformers keeps its own loop, and with it caches, compilation, encoders and streaming. That loop
-is run greedily, over a logits processor that draws with samedraw and marks the drawn token.
+transformers keeps its own loop, and with it caches, compilation, encoders and `streamer`. That loop
+is run greedily, over a logits processor that draws with samedraw and gives the drawn token the top
+score.
 """
 
 import importlib.util

@@ -10,10 +10,11 @@ change nothing in a call that does not use samedraw's loop.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from samedraw._adapter import hooks
 
 _LOOP_ARGUMENTS = ("streamer", "synced_gpus", "tokenizer")
 _OUR_KEYWORDS = {"sampling_params", "sampling_tokenizer", "runner_options", "return_padded"}
@@ -30,7 +31,7 @@ class Call:
     keywords: dict[str, Any]
     """The settings that were given as keywords."""
     stated: set[str]
-    """The names of those, and of what the given config and the model's saved one set."""
+    """The names of the settings in `keywords`, in the given config and in the model's saved one."""
 
     @staticmethod
     def of(config: Any) -> Call:
@@ -44,7 +45,7 @@ class Call:
 
     @staticmethod
     def attach(config: Any, model: Any, given_config: Any, kwargs: dict[str, Any]) -> None:
-        """Note what was stated on `config`, which transformers has merged from the other three."""
+        """Give a `Call` to `config`, which transformers has merged from the other arguments."""
         keywords = {k: v for k, v in kwargs.items() if v is not None and hasattr(config, k)}
         configs = (one for one in (given_config, model.generation_config) if one is not None)
         stated = {k for one in configs for k, v in vars(one).items() if v is not None}
@@ -56,36 +57,20 @@ def is_loop(custom_generate: object, loop: Method) -> bool:
     return getattr(custom_generate, "func", custom_generate) is loop
 
 
-def wraps_method(owner: type, name: str) -> Callable[[Method], None]:
-    """Replace a method with the decorated function, which gets the original ahead of `self`."""
-
-    def replace(wrapper: Method) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    return replace
-
-
 def install(loop: Method) -> None:
+    """Wrap the two methods, for the calls whose `custom_generate` is `loop`."""
     from transformers import GenerationMixin
 
-    @wraps_method(GenerationMixin, "_extract_generation_mode_kwargs")
     def pass_arguments(
         original: Method, model: Any, custom_generate: Any, kwargs: Any, *rest: Any, **named: Any
     ) -> Any:
         if not is_loop(custom_generate, loop):
             return original(model, custom_generate, kwargs, *rest, **named)
-        usual = original(model, None, kwargs, *rest, **named)  # What its own loop would get.
+        usual = original(model, None, kwargs, *rest, **named)  # For the stock loop.
         own = original(model, custom_generate, kwargs, *rest, **named)
         kwargs[_IS_OURS] = True
         return own | {name: usual[name] for name in _LOOP_ARGUMENTS if name in usual}
 
-    @wraps_method(GenerationMixin, "_prepare_generation_config")
     def note_settings(
         original: Method, model: Any, /, generation_config: Any, *rest: Any, **kwargs: Any
     ) -> Any:
@@ -96,3 +81,6 @@ def install(loop: Method) -> None:
         if is_ours and not hasattr(config, "_samedraw_call"):  # Whisper's outer call has done it.
             Call.attach(config, model, generation_config, kwargs)
         return config, model_kwargs
+
+    hooks.wrap(GenerationMixin, "_extract_generation_mode_kwargs", pass_arguments)
+    hooks.wrap(GenerationMixin, "_prepare_generation_config", note_settings)

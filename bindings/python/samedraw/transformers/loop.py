@@ -19,7 +19,7 @@ from samedraw.transformers.rows import check_conflicts, read_rows, with_defaults
 from samedraw.transformers.sampler import Sampler
 from samedraw.transformers.stopping import Stopping
 
-# Assistants are left out of a custom loop, which changes the speed and not the distribution.
+# transformers gives a custom loop no assistant model. That changes the speed, not the distribution.
 _MODES = ("greedy_search", "sample", "assisted_generation")
 
 RowParams = SamplingParams | Mapping[str, Any]
@@ -55,7 +55,7 @@ def generate(
             f"samedraw samples or decodes greedily, but the generation config asks for {mode}"
         )
     call, segment = Call.of(config), whisper.Segment.of(config)
-    model_kwargs.pop("tokenizer", None)  # It has served for the criterion of `stop_strings`.
+    model_kwargs.pop("tokenizer", None)  # Only `stop_strings` needed it, before this call.
     codec = None if sampling_tokenizer is None else Codec.of(sampling_tokenizer)
     num_rows, prompt_len = input_ids.shape
 
@@ -70,7 +70,7 @@ def generate(
     row_fields = {name for row in all_rows for name in row.params.fields_set}
     processors = split_processors(logits_processor, config, row_fields)
     stopping = Stopping(stopping_criteria, config, call, prompt_len)
-    # transformers' default top-k of 50 is not laid under `sampling_params`.
+    # transformers' default top-k of 50 applies only to a call without `sampling_params`.
     stated = call.stated | {"top_k"} if sampling_params is None else call.stated
     params = [
         stopping.applied_to(with_defaults(row, processors.edits, config, stated)) for row in rows
@@ -107,7 +107,7 @@ def generate(
     greedy = copy.copy(config)
     greedy.do_sample = False
     greedy.max_length = prompt_len + max(own.max_tokens or 0 for own in params)
-    if segment:  # Its decoder has no further positions.
+    if segment:  # Whisper's decoder has no further positions.
         greedy.max_length = min(greedy.max_length, model.config.max_target_positions)
     _grow_static_cache(model, config, greedy.max_length, num_rows, model_kwargs)
     result = model._sample(  # The loop whose signature a custom one must follow.
@@ -148,7 +148,7 @@ def _check_markable(params: list[SamplingParams]) -> None:
 def _grow_static_cache(
     model: Any, config: Any, max_length: int, num_rows: int, model_kwargs: dict[str, Any]
 ) -> None:
-    """transformers has sized it for the config's length, which a row's `max_tokens` may exceed."""
+    """A static cache is sized for the config's length, which a row's `max_tokens` may exceed."""
     if max_length > config.max_length and "static" in (config.cache_implementation or ""):
         embeds = model_kwargs.get("inputs_embeds")
         length = max_length + (0 if embeds is None else embeds.shape[1])

@@ -31,9 +31,14 @@ _BY_POSITION = {
 }
 FILTER_FIELDS = tuple(field for field, _ in _FILTERS.values())
 EDIT_FIELDS = ("repetition_penalty", "no_repeat_ngram_size", *_BY_POSITION.values())
-# The config's processors that cannot serve a row which sets the key.
+# If a row sets the key, these settings of the config change their meaning for that row. So samedraw
+# applies them, since a processor of transformers' treats all rows alike.
 _ALSO_OUTDATES = {
-    "min_tokens": ("min_length", "min_new_tokens", "forced_eos_token_id"),  # It may move the end.
+    "min_tokens": (
+        "min_length",
+        "min_new_tokens",
+        "forced_eos_token_id",
+    ),  # It may raise the limit.
     "min_length": ("min_new_tokens",),
     "max_tokens": ("forced_eos_token_id",),
 }
@@ -49,9 +54,10 @@ class Processors(NamedTuple):
 
 
 def split_processors(processors: list[Any], config: Any, row_fields: Collection[str]) -> Processors:
-    """An edit that is ahead of another of transformers' processors stays there, for their order.
+    """Take from `processors` those that samedraw applies in their place.
 
-    It cannot if it is among `row_fields`, which some row sets for itself.
+    An edit stays with transformers if a processor that stays comes after it, which keeps their
+    order. But samedraw always takes an edit in `row_fields`, which some row sets for itself.
     """
     rest = list(processors)
     if config.renormalize_logits:  # It changes no token, so only the reported scores get it.

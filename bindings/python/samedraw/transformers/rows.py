@@ -21,7 +21,7 @@ from samedraw.transformers.call import Call
 from samedraw.transformers.processors import EDIT_FIELDS, FILTER_FIELDS
 
 _FOR_GENERATE = ("max_length", "remove_invalid_values", "forced_decoder_ids", *TENSOR_OUTPUTS)
-# Like a seed, these have a part only in a draw, so a row that sets one means to sample.
+# Like a seed, these affect only a random draw, so a row that sets one means to sample.
 _FOR_SAMPLING = {
     *FILTER_FIELDS,
     "top_n_sigma",
@@ -38,8 +38,9 @@ class Row(NamedTuple):
 
 
 def read_rows(given: Any, num_prompts: int, copies: int, tokenizer: Any) -> list[Row]:
-    """An entry for each returned sequence, from one for all, for each prompt or for each of them.
+    """Return a row for each returned sequence. Each prompt returns `copies` sequences.
 
+    `given` is one entry for all, or a list with an entry for each prompt or for each sequence.
     One entry's seed is spread over all the sequences that it serves.
     """
     is_list = isinstance(given, list | tuple)

@@ -49,9 +49,10 @@ class Sampler:
         self._config, self._options, self._texts = config, runner_options, texts
         self._num_token_ids, self._ends_at_error = num_token_ids, ends_at_error
         self._runner: Runner | None = None
-        # With processors after the filters, this one edits and filters, and the other only draws.
+        # If processors follow the filters, this runner edits and filters, and `_runner` only draws.
         self._filterer: Runner | None = None
-        # The runner does not see the model's own logits, so these rows' values are taken apart.
+        # With processors, the runner never sees the model's own logits. So the rows that report raw
+        # values are scored again, with these parameters.
         self._raw_values = {
             row: SamplingParams(temperature=0, **{name: getattr(own, name) for name in _VALUES})
             for row, own in enumerate(params)

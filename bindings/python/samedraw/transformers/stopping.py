@@ -26,7 +26,7 @@ class Stopping:
         self._length = by_name["MaxLengthCriteria"]
         self._most: int = max(self._length.max_length - prompt_len, 1)
         self._least: int = max(config.min_new_tokens or 0, (config.min_length or 0) - prompt_len)
-        # A length that the call itself gives binds every row. A config's is a default.
+        # A length that the call itself gives binds every row. A config's length is only a default.
         self._has_cap = self._length.max_length != config.max_length or bool(
             call.keywords.keys() & {"max_new_tokens", "max_length"}
         )

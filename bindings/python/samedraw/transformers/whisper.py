@@ -11,7 +11,8 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
-from samedraw.transformers.call import Call, Method, is_loop, wraps_method
+from samedraw._adapter import hooks
+from samedraw.transformers.call import Call, Method, is_loop
 
 
 @dataclass
@@ -62,14 +63,13 @@ def add_fields(
 
 
 def may_drop_fields(config: Any) -> bool:
-    """These make Whisper ask the loop for a dict, although its caller may get bare tensors."""
+    """Whether Whisper asks the loop for a dict for its own use, and may return bare tensors."""
     return config.logprob_threshold is not None or bool(config.return_token_timestamps)
 
 
 def install(loop: Method) -> None:
     from transformers.models.whisper.generation_whisper import WhisperGenerationMixin as Whisper
 
-    @wraps_method(Whisper, "_prepare_generation_config")
     def note_settings(
         original: Method, model: Any, /, generation_config: Any, *rest: Any, **kwargs: Any
     ) -> Any:
@@ -78,7 +78,6 @@ def install(loop: Method) -> None:
             Call.attach(config, model, generation_config, kwargs)
         return config, model_kwargs
 
-    @wraps_method(Whisper, "generate_with_fallback")
     def note_segment(original: Method, model: Any, *args: Any, **given: Any) -> Any:
         if is_loop(given.get("kwargs", {}).get("custom_generate"), loop):
             config, prompts = given["generation_config"], given["batch_size"]
@@ -91,7 +90,6 @@ def install(loop: Method) -> None:
                 call.stated.add("do_sample")  # Whisper takes that from the temperature.
         return original(model, *args, **given)
 
-    @wraps_method(Whisper, "_need_fallback")
     def note_verdict(original: Method, *args: Any, **named: Any) -> Any:
         again, skip = original(*args, **named)
         config = inspect.signature(original).bind(*args, **named).arguments["generation_config"]
@@ -99,7 +97,6 @@ def install(loop: Method) -> None:
             segment.verdicts.append(bool(again))
         return again, skip
 
-    @wraps_method(Whisper, "_stack_split_outputs")
     def stack_fields(
         original: Method, model: Any, seek_outputs: Any, *rest: Any, **named: Any
     ) -> Any:
@@ -109,3 +106,8 @@ def install(loop: Method) -> None:
             result["finish_reasons"] = [row["finish_reason"] for row in rows]
             result["errors"] = {i: row["error"] for i, row in enumerate(rows) if row["error"]}
         return result
+
+    hooks.wrap(Whisper, "_prepare_generation_config", note_settings)
+    hooks.wrap(Whisper, "generate_with_fallback", note_segment)
+    hooks.wrap(Whisper, "_need_fallback", note_verdict)
+    hooks.wrap(Whisper, "_stack_split_outputs", stack_fields)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def source_rows(batch: InputBatch) -> torch.Tensor:
-    """For each scheduled row, its row of the logits. A cut one repeats its request's last."""
+    """For each scheduled row, its row of the logits. A cut draft gets its request's last row."""
     scheduled, computed = batch.cu_num_logits_np, batch.cu_num_logits
     requests = np.repeat(np.arange(batch.num_reqs), np.diff(scheduled))
     places = np.arange(scheduled[-1]) - scheduled[requests]

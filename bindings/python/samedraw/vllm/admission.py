@@ -52,7 +52,7 @@ def _check_completions(count: int, params: SamplingParams, config: VllmConfig) -
 
 
 def _may_mask_all(params: SamplingParams, vocab_size: int) -> bool:
-    """Whether the first token is worth a trial, which reads the prompt and a whole row."""
+    """Whether the masks could rule out every token. Only then is a trial step worth its cost."""
     given = params._given
     num_named = len(given.get("logit_bias", ())) + len(given.get("bad_words_token_ids", ()))
     return "allowed_token_ids" in given or num_named >= vocab_size

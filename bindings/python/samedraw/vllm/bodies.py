@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from samedraw import SamplingParams
-from samedraw._adapter.extras import check_for_slips
+from samedraw._adapter.extras import check_for_typos
 from samedraw._brief import brief
 from samedraw.errors import ParameterError, ParameterTypeError
 from samedraw.request_body import names
@@ -16,7 +16,7 @@ from samedraw.vllm.params import EXTRAS
 
 _LENGTH_NAMES = ("max_tokens", *(k for k, field in names.RENAMED.items() if field == "max_tokens"))
 
-# Other engines' names for what vLLM itself does, with vLLM's.
+# Other engines' names for what vLLM itself does, each with vLLM's name.
 _VLLMS_OWN = {
     **dict.fromkeys(("n_cmpl", "num_return_sequences"), "n"),
     **dict.fromkeys(("n_probs", "top_logprobs", "return_logprob", "top_logprobs_num"), "logprobs"),
@@ -35,14 +35,14 @@ def _unread(body: Any) -> dict[str, Any]:
 
 
 def max_tokens(body: Any, vllms_own: int, most: int) -> int:
-    """Apply another engine's name for the limit, up to the server's `most`. Below 0 it is none."""
+    """Read the limit under other engines' names. One below 0 or above `most` becomes `most`."""
     given = {name: value for name, value in _unread(body).items() if name in _LENGTH_NAMES}
     if not given:
         return vllms_own
     for name, value in given.items():
         if type(value) is not int:
             raise ParameterTypeError(f"{name} must be an integer, got {brief(value)}")
-    # As in their own servers, these two replace max_tokens. Any other names must agree.
+    # As in the servers that have them, these two replace max_tokens. Any other names must agree.
     wanted: int | None = given.get("n_predict", given.get("max_completion_tokens"))
     if wanted is None:
         # vLLM fills in a default for its own field, which the client has not stated.
@@ -57,7 +57,7 @@ def max_tokens(body: Any, vllms_own: int, most: int) -> int:
 
 
 def top_level_controls(body: Any) -> dict[str, Any]:
-    """Return what counts as if it stood in `vllm_xargs`. A field that is not for sampling stays."""
+    """Return the fields that count as if they were in `vllm_xargs`. Others are left to vLLM."""
     controls, foreign = {}, []
     for name, value in _unread(body).items():
         field = names.RENAMED.get(name, name)
@@ -74,7 +74,7 @@ def top_level_controls(body: Any) -> dict[str, Any]:
             controls[name] = value
         else:
             foreign.append(name)
-    check_for_slips(foreign, "the request")
+    check_for_typos(foreign, "the request")
     return controls | _added_to_rule(vars(body).get("repetition_detection"))
 
 

@@ -1,7 +1,7 @@
 """Move between the V2 model runner's layout of drafts and samedraw's, in one launch each way.
 
-They are Triton's because V2 needs Triton anyway. Their outputs are fresh tensors, and so are
-aligned: vLLM's kernels are compiled anew for each pattern of alignment that they meet.
+The kernels are in Triton, which V2 needs anyway. Their outputs are fresh tensors, and so are
+aligned. That matters because Triton compiles vLLM's kernels anew for each alignment that they meet.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ def read_drafts(
 ) -> torch.Tensor:
     """Return int32 `[requests, width]`, with -1 where no token may match.
 
-    They come from the model's inputs, because under async scheduling the host has only -1.
-    `invalid` marks the rows of logits whose input the grammar has refused.
+    The drafts are read from the model's inputs, because under async scheduling the host has only
+    -1. `invalid` flags the rows of logits whose input the grammar has refused.
     """
     drafts: torch.Tensor = batch.input_ids.new_empty((batch.num_reqs, width), dtype=torch.int32)
     _read_drafts[(batch.num_reqs,)](

@@ -7,10 +7,13 @@ for the V1 model runner, and `speculators` is for V2.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import pad
+
+from samedraw._adapter import hooks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,8 +27,8 @@ def is_probabilistic(config: VllmConfig) -> bool:
     return speculation is not None and speculation.draft_sample_method == "probabilistic"
 
 
-def covering(logits: torch.Tensor, runner: Runner) -> torch.Tensor:
-    """A drafter's vocabulary may end before the target's."""
+def padded_to_vocab(logits: torch.Tensor, runner: Runner) -> torch.Tensor:
+    """Pad a drafter's logits with -inf, since its vocabulary may end before the target's."""
     missing = runner.vocab_size - logits.shape[1]
     return pad(logits, (0, missing), value=-math.inf) if missing > 0 else logits
 
@@ -35,23 +38,22 @@ def attach_v1(model_runner: Any, runner: Runner) -> None:
     drafter = getattr(model_runner, "drafter", None)
     if drafter is None or not hasattr(drafter, "_sample_from_logits"):
         return
-    stock_propose = drafter.propose
     drafts = torch.empty(0, 0)
 
-    def propose(*args: Any, **kwargs: Any) -> Any:
+    def propose(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal drafts
         num_reqs = model_runner.input_batch.num_reqs
         drafts = torch.empty(num_reqs, 0, dtype=torch.int32, device=runner.device)
-        return stock_propose(*args, **kwargs)
+        return stock(*args, **kwargs)
 
     def sample_from_logits(logits: torch.Tensor, _metadata: Any) -> tuple[torch.Tensor, None]:
         nonlocal drafts
         num_reqs, num_earlier = drafts.shape
         # A parallel drafter brings all the rows of each request at once.
-        for rows in torch.unflatten(covering(logits, runner), 0, (num_reqs, -1)).unbind(1):
+        for rows in torch.unflatten(padded_to_vocab(logits, runner), 0, (num_reqs, -1)).unbind(1):
             tokens = runner.propose(model_runner.input_batch.req_ids, rows, drafts)
             drafts = torch.cat([drafts, tokens[:, None]], dim=1)
         return drafts[:, num_earlier:].flatten().long(), None
 
-    drafter.propose = propose
-    drafter._sample_from_logits = sample_from_logits
+    hooks.wrap(drafter, "propose", propose)
+    hooks.replace(drafter, "_sample_from_logits", sample_from_logits)

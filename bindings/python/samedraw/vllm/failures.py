@@ -41,8 +41,8 @@ class Step(NamedTuple):
     num_sampled: torch.Tensor | None = None
     """A copy on the host, for a model runner that passes on a token for every request."""
 
-    def mark_failures(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
-        """Give each request that failed a `NoToken`. Only then is `out` read."""
+    def add_causes(self, output: ModelRunnerOutput) -> ModelRunnerOutput:
+        """Give each request that failed a `NoToken`. `out` is read only if there is one."""
         tokens = output.sampled_token_ids
         if self.num_sampled is not None:
             for i in (self.num_sampled.numpy() == 0).nonzero()[0].tolist():
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 def attach(model_runner: Any, take_step: Callable[[], Step | None]) -> None:
-    """Mark the failures in each output of `model_runner`."""
+    """Add the causes of failures to each output of `model_runner`."""
 
     def sample_tokens(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = stock(*args, **kwargs)
@@ -66,7 +66,7 @@ def attach(model_runner: Any, take_step: Callable[[], Step | None]) -> None:
             return output
         if isinstance(output, AsyncModelRunnerOutput):
             return _PendingOutput(output, step)
-        return step.mark_failures(output)
+        return step.add_causes(output)
 
     hooks.wrap(model_runner, "sample_tokens", sample_tokens)
 
@@ -80,8 +80,8 @@ class _PendingOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
         return getattr(self._pending, name)
 
     def get_output(self) -> ModelRunnerOutput:
-        # vLLM waits for a copy that was queued after that of `num_sampled`.
-        return self._step.mark_failures(self._pending.get_output())
+        # `num_sampled` has reached the host by now: vLLM waits for a copy that was queued later.
+        return self._step.add_causes(self._pending.get_output())
 
     def get_kv_connector_output(self) -> Any:
         return self._pending.get_kv_connector_output()

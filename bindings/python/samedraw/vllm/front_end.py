@@ -30,7 +30,8 @@ _RESPONSES = "vllm.entrypoints.openai.responses.protocol:ResponsesRequest"
 _TRANSCRIPTION = "vllm.entrypoints.speech_to_text.transcription.protocol:TranscriptionRequest"
 _TRANSLATION = "vllm.entrypoints.speech_to_text.translation.protocol:TranslationRequest"
 
-# The newest engine's. A request's body does not know its engine, but an HTTP server has only one.
+# These belong to the newest engine. A request's body does not know its engine, but an HTTP server
+# has only one.
 _model: ModelConfig
 _metrics: Metrics
 
@@ -88,7 +89,7 @@ def _process_inputs(stock: Callable[..., Any], processor: Any, *args: Any, **kwa
 
 
 def _get_child_info(stock: Callable[..., Any], parent: Any, index: int) -> tuple[str, Any]:
-    """vLLM gives completion i the seed + i, which is also another seed's completion."""
+    """Derive each completion's seed. With vLLM's seed + i, nearby seeds would share completions."""
     req_id, params = stock(parent, index)
     given = parent.sampling_params
     if given.seed is not None and getattr(given, "is_for_samedraw", False):

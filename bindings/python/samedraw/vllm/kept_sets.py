@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 HEAD = 2048
 
 
-class KeptSets:
+class SamplingMasks:
     """Has the two calls that vLLM makes on its `SamplingMaskTensors`."""
 
     def __init__(self, out: Output, first_rows: list[int] | None) -> None:
@@ -37,11 +37,11 @@ class KeptSets:
             self._heads = torch.cat([ids[at : min(end, at + HEAD)] for at, end in rows])
 
     @classmethod
-    def of(cls, out: Output, first_rows: list[int] | None) -> KeptSets | None:
+    def of(cls, out: Output, first_rows: list[int] | None) -> SamplingMasks | None:
         """None if the step has no kept set, as when all of its rows are idle."""
         return None if out._native.array("kept_ids") is None else cls(out, first_rows)
 
-    def to_cpu_nonblocking(self) -> KeptSets:
+    def to_cpu_nonblocking(self) -> SamplingMasks:
         """Start the copies. vLLM waits for them before it calls `tolists`."""
         on_host = copy.copy(self)  # The original keeps the device's memory for the copies.
         on_host._heads = self._heads.to("cpu", non_blocking=True)

@@ -25,8 +25,8 @@ _KNOWN_PROCESSORS = ("LogitBiasLogitsProcessor", "MinPLogitsProcessor", "MinToke
 class Batch:
     """The rows' fields, and as much of their histories as those need.
 
-    The extension reads these as they are, since a `SamplingParams` takes as long to make as a row
-    does to sample. Nothing is kept between steps, so rows may move and lists may change.
+    The extension reads these lists directly, since making a `SamplingParams` takes as long as
+    sampling a row. Nothing is kept between steps, so rows may move and lists may change.
     """
 
     def __init__(self, size: int) -> None:
@@ -126,17 +126,17 @@ def _read_history(
         output = metadata.output_token_ids[i] if request is None else request.output_token_ids
         batch.outputs[i] = output = [*output, *drafts[i]] if drafts else output
         if words := bad_words.get(i):
-            # Async scheduling leaves -1 for a token in flight, and no longer word can span that.
+            # Async scheduling leaves -1 for a token in flight, so drop the words that span it.
             batch.own[i]["bad_words_token_ids"] = [
                 word for word in words if len(word) == 1 or -1 not in output[1 - len(word) :]
             ]
     penalties = enumerate(batch.columns.get("repetition_penalty", ()))
     if lacking := [i for i, penalty in penalties if penalty != 1.0 and batch.prompts[i] is None]:
-        # Its padding is past the vocabulary. A row is cheaper to take from NumPy than from torch.
+        # vLLM pads these with an id past the vocabulary. NumPy is quicker than torch to take a row.
         prompts = metadata.prompt_token_ids
         places: Sequence[int] = lacking
         if isinstance(prompts, torch.Tensor):
-            if not prompts.is_cpu:  # copies only the rows that are needed
+            if not prompts.is_cpu:  # Copy only the rows that are needed.
                 prompts, places = prompts[lacking], range(len(lacking))
             prompts = prompts.numpy(force=True)
         for i, place in zip(lacking, places, strict=True):

@@ -32,10 +32,10 @@ _EMBEDDING_ONLY = -1  # Stands for a prompt position that was given as an embedd
 
 
 def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
-    """Make `model_runner` sample through samedraw. None if this pipeline stage never samples."""
+    """Make `model_runner` sample through samedraw. None if this pipeline rank never samples."""
     if not (get_pp_group().is_last_rank or model_runner.broadcast_pp_output):
         return None
-    vocab_shards.are_used(model_runner, config)  # Never, but it refuses to be told otherwise.
+    vocab_shards.are_used(model_runner, config)  # Always False. Raises if shards were asked for.
     adapter = Adapter(model_runner, config)
     hooks.wrap(model_runner, "_update_states", adapter.update_states)
     hooks.replace(model_runner, "_sample", adapter.sample)
@@ -62,8 +62,8 @@ class Adapter:
         self._may_roll_back = config.kv_transfer_config is not None
         self._seeds: dict[str, int] = {}
         self._num_sampled: torch.Tensor | None = None
-        # Row n caps a request's ids if it has n tokens, so that the unused ones become -1. The
-        # first stays a real id: the next step may start before a failure is seen.
+        # Row n has an upper bound for each id of a request that sampled n tokens, and turns the
+        # unused ids into -1. The first id stays: the next step may start before a failure is seen.
         counts = torch.arange(config.num_speculative_tokens + 2, device=model_runner.device)
         is_used = counts[:-1] < counts.clamp(min=1)[:, None]
         self._caps = torch.where(is_used, torch.iinfo(torch.int32).max, _NO_TOKEN).int()
@@ -133,7 +133,11 @@ class Adapter:
 
 
 class _RaggedLogprobs(LogprobsTensors):  # type: ignore[misc]
-    """A row for each row of logits. vLLM filters it as if all requests had as many as the most."""
+    """A table with a row for each row of logits, which vLLM takes for a padded one.
+
+    vLLM's mask for `filter` assumes that every request has the most drafts. `_is_row` says which of
+    those rows exist.
+    """
 
     _is_row: npt.NDArray[np.bool_]
 

@@ -1,7 +1,7 @@
 """Attach samedraw to vLLM's V2 model runner, or to the standalone CPU runner, which has its calls.
 
 The model runner and its drafters read temperatures, seeds and counts off the sampler, so vLLM's
-instance stays behind the adapter and still hears of every request. Its edits are removed.
+sampler stays behind the adapter and is still told of every request. Its edits are removed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from samedraw import Runner
 from samedraw._adapter import hooks
 from samedraw.dp import ShardedRunner
 from samedraw.vllm import adaptive, draft_kernels, drafting, failures, speculators, vocab_shards
-from samedraw.vllm.kept_sets import KeptSets
+from samedraw.vllm.kept_sets import SamplingMasks
 from samedraw.vllm.processors import V2Processors, custom_processors
 from samedraw.vllm.requests import Requests
 from samedraw.vllm.support import refusal
@@ -47,21 +47,21 @@ def load_without_stock_edits(model_runner: Any) -> None:
             sampler.logits_processors = custom_processors(sampler.logits_processors)
             sampler.penalties_state = SimpleNamespace(output_bin_counts=None)
 
-    builder = "_init_runtime_state"  # New in 0.36, where it has a pool of its own.
+    builder = "_init_runtime_state"  # New in 0.36. Before that, `load_model` builds the sampler.
     hooks.wrap(
         model_runner, builder if hasattr(model_runner, builder) else "load_model", build_sampler
     )
 
 
 def attach(model_runner: Any, config: VllmConfig) -> Requests | None:
-    """Make `model_runner` sample through samedraw. None if this pipeline stage never samples."""
+    """Make `model_runner` sample through samedraw. None if this pipeline rank never samples."""
     if model_runner.sampler is None:
         return None
     if (name := type(model_runner.sampler).__name__) not in _STOCK_SAMPLERS:
         raise refusal(f"{name}, which is this model's own sampler")
     in_shards = vocab_shards.are_used(model_runner, config)
-    kind = vocab_shards.runner_kind() if in_shards else Runner
-    adapter = Adapter(model_runner.sampler, config, model_runner.device, kind)
+    runner_class = vocab_shards.runner_class() if in_shards else Runner
+    adapter = Adapter(model_runner.sampler, config, model_runner.device, runner_class)
     if in_shards:
         vocab_shards.attach(model_runner, adapter.requests.runner)
 
@@ -103,10 +103,16 @@ class Adapter:
     """Samples in place of `stock`, and passes every other call and attribute on to it."""
 
     def __init__(
-        self, stock: Any, config: VllmConfig, device: torch.device, kind: Callable[..., Runner]
+        self,
+        stock: Any,
+        config: VllmConfig,
+        device: torch.device,
+        runner_class: Callable[..., Runner],
     ) -> None:
         self.is_sharded = bool(config.parallel_config.enable_batch_sharded_sampling)
-        self.requests = Requests(config, device, commit=not self.is_sharded, kind=kind)
+        self.requests = Requests(
+            config, device, commit=not self.is_sharded, runner_class=runner_class
+        )
         self._stock = stock
         self._processors = V2Processors(stock)
         self._output_type = sys.modules[stock.__call__.__module__].SamplerOutput
@@ -119,7 +125,7 @@ class Adapter:
         return getattr(self._stock, name)
 
     def add_request(self, slot: int, params: Any) -> None:
-        """Tell vLLM's sampler of a request. An unsigned seed would overflow its table."""
+        """Tell vLLM's sampler of a request. Its table is int64, so a larger seed is wrapped."""
         if params.seed is not None and not -(2**63) <= params.seed < 2**63:
             params = copy.copy(params)
             params.seed = (params.seed + 2**63) % 2**64 - 2**63
@@ -131,8 +137,8 @@ class Adapter:
         slot = states.req_id_to_index[req_id]
         seed = params.seed
         if seed is None and isinstance(self.requests.runner, ShardedRunner):
-            # vLLM's comes from NumPy's global state. If any code on one rank drew from that, the
-            # ranks would leave lockstep for good.
+            # vLLM's seed comes from NumPy's global state. If any code on one rank drew from that,
+            # the ranks would leave lockstep for good.
             seed = self.requests.next_seed()
         elif seed is None:
             seed = int(_on_host(self._stock.sampling_states, "seeds")[slot])
@@ -144,7 +150,7 @@ class Adapter:
     def __call__(
         self, logits: torch.Tensor, batch: InputBatch, invalid_drafts: torch.Tensor | None = None
     ) -> Any:
-        """Sample a batch and verify its drafts. `invalid_drafts` marks rows that must not match."""
+        """Sample a batch and verify its drafts. `invalid_drafts` flags rows that must not match."""
         states = self._stock.req_states
         if batch.req_ids[0] not in states.req_id_to_index:
             # Start-up profiling. vLLM's sampler reserves more memory than samedraw will use.
@@ -182,7 +188,7 @@ class Adapter:
             num_rejected = self._none_rejected[: batch.num_reqs]
         if counts_nans and num_nans is None:
             num_nans = _aligned(out.num_nans) if self.is_sharded else out.num_nans
-        if self.is_sharded and table is not None:  # Otherwise only the host reads it.
+        if self.is_sharded and table is not None:  # The gather reads the table in a kernel.
             table = type(table)(*map(_aligned, table[:3]), *table[3:])
         return self._output_type(
             sampled_token_ids=tokens,
@@ -190,7 +196,7 @@ class Adapter:
             num_nans=num_nans,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
-            sampling_mask_tensors=KeptSets.of(out, first_rows),
+            sampling_mask_tensors=SamplingMasks.of(out, first_rows),
         )
 
 

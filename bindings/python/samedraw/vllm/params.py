@@ -30,7 +30,7 @@ _SAME_NAMES = (
     "thinking_token_budget",
     "trace_decode_token_ids",
 )
-# Those that the worker leaves to vLLM's scheduler and model runners.
+# The fields that samedraw's worker leaves to vLLM's scheduler and model runners.
 _ENGINE_NAMES = ("seed", "max_tokens", "ignore_eos", "prompt_logprobs", "repetition_detection")
 
 EXTRAS = ExtraControls("vLLM")
@@ -40,12 +40,12 @@ def make_runner(
     config: VllmConfig,
     max_num_reqs: int,
     device: torch.device | str,
-    kind: Callable[..., Runner] = Runner,
+    runner_class: Callable[..., Runner] = Runner,
 ) -> Runner:
     """Build a runner for the engine's model. vLLM's scheduler does the stopping."""
     # Async scheduling runs ahead of the scheduler, and so past the end of a request.
     run_ahead = 2 * (config.num_speculative_tokens + 1)
-    return kind(
+    return runner_class(
         config.model_config.get_vocab_size(),
         max_num_reqs,
         device,
@@ -127,10 +127,10 @@ def _with_ending(
 
 
 def _prompt_fields(params: vllm.SamplingParams) -> dict[str, Any]:
-    """vLLM counts the start from the row before the scored token."""
+    """The fields for prompt logprobs. vLLM's start is the row before the first scored token."""
     fields = _given(params, ("prompt_logprob_token_ids",))
     if start := getattr(params, "prompt_logprob_start", None):
-        # Before 0.34 the start is that of the named ids alone.
+        # Before 0.34, the start applies only to `prompt_logprob_token_ids`.
         if params.prompt_logprobs is not None and support.release() < (0, 34):
             raise ParameterError("prompt_logprob_start cannot be combined with prompt_logprobs")
         fields["prompt_logprob_start"] = start + 1

@@ -8,8 +8,10 @@ end and a scheduler. vLLM calls `register` in each of its processes, through the
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from samedraw._adapter import hooks
 from samedraw.vllm import support
 
 if TYPE_CHECKING:
@@ -21,18 +23,16 @@ def register() -> None:
     """Have vLLM call `configure` on each engine configuration that selects samedraw's worker."""
     from vllm.engine.arg_utils import EngineArgs
 
-    create = EngineArgs.create_engine_config
+    hooks.wrap(EngineArgs, "create_engine_config", _create_config)
 
-    @functools.wraps(create)
-    def create_engine_config(self: EngineArgs, *args: Any, **kwargs: Any) -> VllmConfig:
-        if not support.is_our_worker(self.worker_cls):
-            return create(self, *args, **kwargs)
-        support.check_release()
-        config = create(self, *args, **kwargs)
-        configure(config)
-        return config
 
-    EngineArgs.create_engine_config = create_engine_config
+def _create_config(stock: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    if not support.is_our_worker(engine_args.worker_cls):
+        return stock(engine_args, *args, **kwargs)
+    support.check_release()
+    config = stock(engine_args, *args, **kwargs)
+    configure(config)
+    return config
 
 
 def configure(config: VllmConfig) -> None:

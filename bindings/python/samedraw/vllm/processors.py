@@ -21,7 +21,7 @@ def custom_processors(processors: Any) -> list[Any]:
 
 
 class V2Processors:
-    """Those of a V2 sampler. Each says, as a request is added, whether it applies to it."""
+    """A V2 sampler's custom processors. Each one's `add_request` says whether it applies."""
 
     def __init__(self, sampler: Any) -> None:
         self._processors = custom_processors(sampler.logits_processors)
@@ -34,7 +34,7 @@ class V2Processors:
     ) -> BatchProcessor | None:
         """Return the callable for this batch, or None if no request in it needs one.
 
-        `rows` has the batch's row for each row that the callable gets, if the two differ.
+        Under adaptive verification, `rows` has the batch's row for each row that the callable gets.
         """
         if not self._processors:
             return None
@@ -74,7 +74,7 @@ def _record_answers(processor: Any, applies: npt.NDArray[np.bool_]) -> None:
 
 
 class V1Processors:
-    """Those of a V1 model runner, which tells them of each change to its batch."""
+    """A V1 model runner's custom processors. vLLM tells them of each change to its batch."""
 
     def __init__(self, model_runner: Any) -> None:
         self._model_runner = model_runner

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from samedraw import Output, SamplingParams
     from samedraw.runner import BatchProcessor
 
-# The fields that never read the prompt. With no others, only its length matters.
+# The fields that never read the prompt. A request with no others needs only its prompt's length.
 _BLIND_TO_PROMPT = frozenset(
     """
     temperature top_k top_p min_p seed frequency_penalty presence_penalty logit_bias keep_ties
@@ -42,7 +42,7 @@ class _Held(NamedTuple):
 
 
 class Requests(RequestTable):
-    """The table, in vLLM's terms. `kind` builds its runner."""
+    """The table, which takes vLLM's parameters and gives its logprobs."""
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Requests(RequestTable):
         device: torch.device,
         *,
         commit: bool = True,
-        kind: Callable[..., Runner] = Runner,
+        runner_class: Callable[..., Runner] = Runner,
     ) -> None:
-        # V1 keeps a paused streaming request, which its scheduler does not always count.
+        # V1 keeps a request that waits for more input, which its scheduler does not always count.
         max_num_reqs = 2 * config.scheduler_config.max_num_seqs
         self._make_runner = functools.partial(
-            params.make_runner, config, max_num_reqs, device, kind
+            params.make_runner, config, max_num_reqs, device, runner_class
         )
         super().__init__(self._make_runner(), logger)
         self._config = config
@@ -64,7 +64,8 @@ class Requests(RequestTable):
         self._step: Step | None = None
         replica = config.parallel_config.data_parallel_index
         self._seed_source = random.Random(f"{config.model_config.seed}/{replica}")
-        # A lack of memory may strike one rank alone, which would then feed its model other tokens.
+        # With several ranks, a lack of memory must end the engine. It may strike one rank alone,
+        # which by refusing the request would feed its model other tokens than the rest do.
         if config.parallel_config.world_size == 1:
             self._refusing_errors += (MemoryError, RuntimeError)
 

@@ -26,7 +26,7 @@ def to_model_runner_output(
 
     vLLM's scheduler looks up every request that it scheduled, so name in `unfinished` those whose
     prefill goes on. They, and failed requests, get no token. Give a `Runner` None for their rows,
-    since it counts whatever it samples as output.
+    since a runner counts whatever it samples as output.
     """
     lists = out if isinstance(out, Lists) else out.tolists()
     results = zip(lists.sampled_token_ids, lists.logprobs, strict=True)

@@ -43,7 +43,7 @@ class Sampler(torch.nn.Module):
     `Sampler`. So does one with a thinking budget, unless the call has `requests`.
 
     Args:
-        logprobs_mode: The stage that reported values come from.
+        logprobs_mode: Which distribution is reported, as in `SamplingParams`.
         use_fp64_gumbel: vLLM's argument. It must be False, since samedraw has one kind of noise.
         fallback: The sampler for the batches that this one passes on.
         tokenizer: Turns bad words and DRY breakers in `extra_args` into ids.
@@ -76,14 +76,15 @@ class Sampler(torch.nn.Module):
         self._vocab_size = vocab_size or (model and model.get_vocab_size())
         self._max_model_len = model and model.max_model_len
         self.logprobs_mode: str = samedraw.SamplingParams(logprobs_mode=logprobs_mode).logprobs_mode
-        """The stage that reported values come from."""
+        """Which distribution is reported."""
         self.use_fp64_gumbel: bool = False
         """Only vLLM's own code reads this."""
         self.fallback: Any = fallback
         """The sampler for the batches that this one passes on."""
         self.tokenizer: Any = tokenizer
         """Turns bad words and DRY breakers in `extra_args` into ids."""
-        # By the id of each request's parameters in the last call: those, and their controls.
+        # The last call's requests, by the `id` of their parameters. An entry has those parameters,
+        # so that the id is not reused, and their controls or the reason for refusing them.
         self._controls: dict[int, tuple[object, dict[str, Any] | str]] = {}
 
     def forward(
@@ -101,7 +102,7 @@ class Sampler(torch.nn.Module):
 
         `requests` has each row's `CachedRequestState`, or None for padding. Any object with its
         `sampling_params`, `prompt_token_ids` and `output_token_ids` will do. That applies
-        samedraw's controls in `extra_args`, and puts seeded requests on samedraw's stream.
+        samedraw's controls in `extra_args`, and gives a seeded request a `Runner`'s tokens.
 
         `seeds` (None for a row without one) and `positions` (len(prompt) + len(output) - 1) do only
         the latter. Other rows take a fresh seed each step from vLLM's generators.
@@ -177,7 +178,7 @@ class Sampler(torch.nn.Module):
     ) -> None:
         """Add what the metadata lacks. A request's `extra_args` are read once, not each step."""
         known = self._controls.copy()
-        self._controls.clear()  # A module is slow to set an attribute.
+        self._controls.clear()  # Assigning to a torch module's attribute is slow.
         for i, state in enumerate(states):
             if state is None:
                 continue

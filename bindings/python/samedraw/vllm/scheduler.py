@@ -30,74 +30,34 @@ def Scheduler(vllm_config: VllmConfig, **kwargs: Any) -> Any:
     scheduling = copy.copy(vllm_config.scheduler_config)
     scheduling.scheduler_cls = support.additions(vllm_config).get(support.OWN_SCHEDULER_KEY)
     base = scheduling.get_scheduler_cls()
-    mixins: tuple[type, ...] = (_EndsFailedRequests,)  # A plugin's own worker samples.
-    if support.is_selected(vllm_config):
-        mixins = (_ChecksRequests, *mixins)
-    return type(base.__name__, (*mixins, base), {})(vllm_config=vllm_config, **kwargs)
+    return type(base.__name__, (_EndsRequests, base), {})(vllm_config=vllm_config, **kwargs)
 
 
-class _Replies:
-    """Ends requests, and adds their last outputs to those of the next step that completes."""
+class _EndsRequests:
+    """A mixin for any of vLLM's schedulers. A request's last output leaves with the next step's."""
 
     requests: dict[str, Any]
     finish_requests: Any
+    vllm_config: VllmConfig
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._last_outputs: list[tuple[int, EngineCoreOutput]] = []
-
-    def _end_request(self, req_id: str, code: str, cause: str) -> None:
-        if (request := self.requests.get(req_id)) is None or request.is_finished():
-            return
-        support.logger.error("Request %s ends with an error: %s", req_id, cause)
-        self.finish_requests(req_id, RequestStatus.FINISHED_ERROR)
-        output = EngineCoreOutput(
-            request_id=req_id,
-            new_token_ids=[],
-            finish_reason=request.get_finished_reason(),
-            stop_reason=cause,
-            events=request.take_events(),
-            trace_headers=request.trace_headers,
-            num_nans_in_logits=request.num_nans_in_logits,
-        )
-        if support.outputs_carry_errors():
-            from vllm.outputs import RequestError
-
-            output.error = RequestError(code=code, message=cause)
-        self._last_outputs.append((request.client_index, output))
-
-    def _with_last_outputs(self, replies: dict[int, Any]) -> dict[int, EngineCoreOutputs]:
-        for client, output in self._last_outputs:
-            reply = replies.setdefault(client, EngineCoreOutputs())
-            reply.outputs.append(output)
-            # From 0.36 on, one table has the logprobs of all outputs, and a first row for each.
-            if (table := getattr(reply, "packed_logprobs", None)) is not None:
-                table.cu_num_generated_tokens.append(len(table.logprobs))
-        self._last_outputs.clear()
-        return replies
-
-
-class _ChecksRequests(_Replies):
-    """Sees every request, also where the front end is not Python or has not run the plugin."""
-
-    vllm_config: VllmConfig
+        # For each step in flight, the requests that it leaves with more to prefill.
+        self._unfinished_prefills: dict[int, set[str]] = {}
 
     def add_request(self, request: Request) -> None:
-        # Even a bad one is added, so that a KV connector frees what it holds for it.
+        """Check each request here too, since a front end may not be Python, or lack the plugin."""
+        # Even a bad request is added, so that a KV connector frees what it holds for it.
         super().add_request(request)  # type: ignore[misc]
+        if not support.is_selected(self.vllm_config):  # A plugin's own worker samples.
+            return
         try:
             admission.check_request(request, self.vllm_config)
             if request.sampling_params is not None and thinking.loop_rule(request.sampling_params):
                 thinking.spare_while_thinking(request, self.vllm_config)
         except (TypeError, ValueError, RuntimeError) as error:
             self._end_request(request.request_id, REFUSED, str(error))
-
-
-class _EndsFailedRequests(_Replies):
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        # For each step in flight, the requests that it leaves with more to prefill.
-        self._unfinished_prefills: dict[int, set[str]] = {}
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         step = super().schedule(*args, **kwargs)  # type: ignore[misc]
@@ -134,3 +94,33 @@ class _EndsFailedRequests(_Replies):
                 cause = tokens.cause if isinstance(tokens, NoToken) else _UNKNOWN_CAUSE
                 failures.append((request, request.num_computed_tokens, cause))
         return failures
+
+    def _end_request(self, req_id: str, code: str, cause: str) -> None:
+        if (request := self.requests.get(req_id)) is None or request.is_finished():
+            return
+        support.logger.error("Request %s ends with an error: %s", req_id, cause)
+        self.finish_requests(req_id, RequestStatus.FINISHED_ERROR)
+        output = EngineCoreOutput(
+            request_id=req_id,
+            new_token_ids=[],
+            finish_reason=request.get_finished_reason(),
+            stop_reason=cause,
+            events=request.take_events(),
+            trace_headers=request.trace_headers,
+            num_nans_in_logits=request.num_nans_in_logits,
+        )
+        if support.outputs_carry_errors():
+            from vllm.outputs import RequestError
+
+            output.error = RequestError(code=code, message=cause)
+        self._last_outputs.append((request.client_index, output))
+
+    def _with_last_outputs(self, replies: dict[int, Any]) -> dict[int, EngineCoreOutputs]:
+        for client, output in self._last_outputs:
+            reply = replies.setdefault(client, EngineCoreOutputs())
+            reply.outputs.append(output)
+            # From 0.36 on, one table has the logprobs of all outputs, and a first row for each.
+            if (table := getattr(reply, "packed_logprobs", None)) is not None:
+                table.cu_num_generated_tokens.append(len(table.logprobs))
+        self._last_outputs.clear()
+        return replies

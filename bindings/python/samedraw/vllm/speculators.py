@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from samedraw._adapter import hooks
-from samedraw.vllm.drafting import covering
+from samedraw.vllm.drafting import padded_to_vocab
 from samedraw.vllm.support import logger
 
 if TYPE_CHECKING:
@@ -47,23 +47,25 @@ class _Drafter:
         self._scale = getattr(speculator.speculative_config, "draft_temperature_scale", None) or 1
         self._idle: list[str | None] = [None] * speculator.max_num_reqs
         self._entries = self._idle
-        # By rows. A capture cannot prepare, so the eager run that vLLM makes before it does.
+        # A prepared batch for each number of rows. Nothing can be prepared while a CUDA graph is
+        # captured, so that happens in the eager run which vLLM makes before each capture.
         self._for_capture: dict[int, Batch] = {}
         self._may_be_greedy = True
         hooks.wrap(speculator, "propose", self.propose)
         hooks.replace(speculator, "sample_draft", self.sample_draft)
-        # This frees a row for each request and draft. It also makes any kernel that draws without
-        # the methods here draft greedily, which is accepted more often than other noise would be.
+        # This frees a row of logits for each request and draft. It also makes a kernel that
+        # bypasses these methods draft greedily, and such drafts are accepted more often than those
+        # drawn with vLLM's noise.
         speculator.draft_logits = None
 
     def propose(
         self, stock: Callable[..., Any], input_batch: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Run vLLM's drafting for a batch. That of a dummy run has no request that is known."""
+        """Run vLLM's drafting for a batch. A dummy run's requests are unknown, and so are idle."""
         known = [req_id if req_id in self._runner else None for req_id in input_batch.req_ids]
         self._entries = known + self._idle[len(known) :]
         try:
-            if self._for_capture:  # A graph of any size replays with the first of these entries.
+            if self._for_capture:  # A graph of n rows replays with the first n entries.
                 self._runner.prepare_proposal(self._entries, len(self._columns))
             drafts = stock(input_batch, *args, **kwargs)
         finally:
@@ -78,7 +80,7 @@ class _Drafter:
         """Draw each request's draft number `step`, which in a graph only the device may know."""
         self._may_be_greedy = False
         runner, rows = self._runner, len(logits)
-        logits = covering(logits if self._scale == 1 else logits / self._scale, runner)
+        logits = padded_to_vocab(logits if self._scale == 1 else logits / self._scale, runner)
         earlier = self._speculator.draft_tokens[:rows, :-1].int()
         earlier.masked_fill_(self._columns >= step, _NO_DRAFT)
         if self._entries is not self._idle:
@@ -167,8 +169,8 @@ class _SingleForward(_Drafter):
         steps: int,
     ) -> None:
         speculator = self._speculator
-        # The checkpoint's calibration, by the drafts that the last step accepted. vLLM looks it up
-        # only while it keeps the drafts' logits.
+        # The checkpoint scales its logits by a factor that depends on how many drafts the last step
+        # accepted. vLLM passes `_factors` only if it keeps the drafts' logits, so look them up.
         if (factors := speculator._inv_scale) is not None:
             factors = factors[(speculator._num_sampled[: len(drafts)] - 1).clamp(0, steps).long()]
         for step in range(first, steps):

@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
-import re
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
 
-from samedraw._adapter import read_on_nan
+from samedraw._adapter import major_minor, read_on_nan
 from samedraw._brief import brief
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def release() -> tuple[int, ...]:
     """The installed vLLM's major and minor version."""
     import vllm
 
-    return tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+    return major_minor(vllm.__version__)
 
 
 def check_release() -> None:

@@ -1,6 +1,6 @@
 """Under tensor parallelism, let each rank of a V2 model runner sample from its own columns.
 
-vLLM would gather all logits on every rank. A `ShardedRunner` exchanges only summaries of them.
+vLLM would gather all logits on every rank. A `ShardedRunner` exchanges only a small part of them.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import torch
 from vllm.distributed import get_tp_group
 
 from samedraw import Runner, SamplingParams, dp
+from samedraw._adapter import hooks
 from samedraw.vllm import drafting, support
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 def are_used(model_runner: Any, config: VllmConfig) -> bool:
     """Decide, and log, whether the ranks sample from shards. Raises if told to, where they cannot.
 
-    On a GPU they are off unless they are asked for, since no two GPUs have checked or timed them.
+    On GPUs, shards are used only if the operator asks, since they have not been run on any.
     """
     if config.parallel_config.tensor_parallel_size == 1:
         return False
@@ -50,7 +51,7 @@ def _obstacle(model_runner: Any, config: VllmConfig) -> str | None:
         "LoRA": config.lora_config is not None,  # The head's delta is added to whole rows.
         "custom logits processors": support.has_custom_processors(config),
         "probabilistic drafts": drafting.is_probabilistic(config),
-        "sampling masks": config.model_config.return_sampling_mask,  # Their room would travel.
+        "sampling masks": config.model_config.return_sampling_mask,  # Too large to exchange.
         "a model runner that always gathers logits": not _has_plain_projection(model_runner),
         "a model that offers no columns of its own": _shard_width(model_runner.model) is None,
     }
@@ -82,8 +83,8 @@ def _shard_width(model: Any) -> int | None:
     return width if heads[0].num_added_embeddings == 0 else None
 
 
-def runner_kind() -> Callable[..., Runner]:
-    """What builds a runner over the tensor-parallel group. The scheduler keeps ranks in step."""
+def runner_class() -> Callable[..., Runner]:
+    """`ShardedRunner`, on the tensor-parallel group. vLLM's scheduler keeps ranks in lockstep."""
     ranks = get_tp_group()
     group = dp.Group(ranks.device_group, ranks.cpu_group)
     return functools.partial(dp.ShardedRunner, group=group, layout="vocab", lockstep=True)
@@ -99,13 +100,10 @@ def attach(model_runner: Any, runner: Runner) -> None:
     if (masked := getattr(model_runner, "masked_token_ids", None)) is not None:
         model_runner.masked_token_ids = masked[(masked >= first) & (masked < first + width)] - first
 
-    grammars = model_runner.structured_outputs_worker
-    apply = grammars.apply_grammar_bitmask
+    def mask_shard(stock: Any, logits: Any, batch: Any, req_ids: list[str], bitmask: Any) -> None:
+        stock(logits, batch, req_ids, shifted(bitmask, first, width))
 
-    def apply_to_shard(logits: torch.Tensor, batch: Any, req_ids: list[str], bitmask: Any) -> None:
-        apply(logits, batch, req_ids, shifted(bitmask, first, width))
-
-    grammars.apply_grammar_bitmask = apply_to_shard
+    hooks.wrap(model_runner.structured_outputs_worker, "apply_grammar_bitmask", mask_shard)
 
 
 def _connect(runner: Runner, width: int) -> None:

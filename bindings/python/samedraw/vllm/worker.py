@@ -28,6 +28,7 @@ class Worker(PlatformWorker):  # type: ignore[misc]
     """Pass `--worker-cls samedraw.vllm.Worker` to make vLLM sample through samedraw."""
 
     _releasable: Requests | None = None
+    """The requests, if their runner may give up its scratch memory during sleep."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Load the model as vLLM does, then take over its model runner's sampling."""
