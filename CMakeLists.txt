@@ -50,7 +50,6 @@ include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 add_library(samedraw STATIC
   runner/checks.cpp
   runner/config.cpp
-  runner/locked_runner.cpp
   runner/outputs/assemble.cpp
   runner/outputs/lists.cpp
   runner/outputs/output.cpp
@@ -58,13 +57,14 @@ add_library(samedraw STATIC
   runner/outputs/padding.cpp
   runner/requests/controls.cpp
   runner/requests/footprint.cpp
+  runner/requests/histories.cpp
   runner/requests/params.cpp
   runner/requests/penalty_counts.cpp
   runner/requests/request_table.cpp
   runner/requests/seeds.cpp
   runner/requests/slot_builder.cpp
   runner/requests/stored_request.cpp
-  runner/requests/watermark.cpp
+  runner/requests/watermark_detector.cpp
   runner/requests/watermark_keys.cpp
   runner/runner.cpp
   runner/scorer.cpp

@@ -35,7 +35,6 @@ PYBIND11_MODULE(_C, module) {
   bind_output(module);
   bind_watermark(module);
   bind_runner(module);
-  bind_seeds(module);
   bind_stateless(module);
   bind_dp(module);
   bind_score(module);

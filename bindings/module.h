@@ -13,7 +13,6 @@ void bind_params(py::module_& module);
 void bind_output(py::module_& module);
 void bind_watermark(py::module_& module);
 void bind_runner(py::module_& module);
-void bind_seeds(py::module_& module);
 void bind_stateless(py::module_& module);
 void bind_score(py::module_& module);
 void bind_dp(py::module_& module);
@@ -24,8 +23,8 @@ RunnerConfig config_from(const py::dict& options);
 PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py::handle num_drafts,
                                     py::handle logprobs_width);
 
-// Each row's parameters, from `columns`, which has a list of values for each of some fields, and
-// the row's `own` dict of fields, which takes precedence. None is a field's default. A row with a
+// Each row's parameters. `columns` maps some fields to a list with a value for each row. `own` has
+// a dict of fields for each row, which takes precedence. None is a field's default. A row with a
 // bad value gets a message in `failed_rows`, and keeps only its `logprobs`, which shape the output.
 std::vector<SamplingParams> params_from_columns(const py::dict& columns, const py::list& own,
                                                 std::map<int, std::string>& failed_rows);
@@ -34,8 +33,9 @@ std::vector<SamplingParams> params_from_columns(const py::dict& columns, const p
 LogitsProcessor processor_from(py::handle callable);
 // Calls `callable(rows)`, which must outlive the result. Empty for None.
 BatchProcessor batch_processor_from(py::handle callable, Device device);
-// Gives `params` references of its own to its callables, which the garbage collector counts as
-// `owner`'s. No copy of its processors may outlive `owner`, whose class has `owns_processors`.
+// A callable may refer back to the Python object that holds it. This lets the garbage collector see
+// such a cycle: `params` gets new references to its callables, which count as `owner`'s. The class
+// of `owner` must be made with `owns_processors`, and no copy of the processors may outlive it.
 void give_processors(SamplingParams& params, py::handle owner);
 py::custom_type_setup owns_processors();
 

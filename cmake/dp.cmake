@@ -7,12 +7,12 @@ target_sources(samedraw PRIVATE
   dp/merged/merged_batch.cpp
   dp/merged/merged_changes.cpp
   dp/outputs.cpp
-  dp/request_wire.cpp
   dp/score.cpp
   dp/sharded/call_agreement.cpp
   dp/sharded/prompt_scores.cpp
   dp/sharded/rank_rows.cpp
   dp/sharded/sharded_batch.cpp
+  dp/sharded/sharded_run.cpp
   dp/sharded/sharded_runner.cpp
   dp/sharded/sharded_start.cpp
   dp/sharded/sharded_stepper.cpp

@@ -31,10 +31,10 @@ add_library(samedraw_bindings OBJECT
   bindings/calls/processors.cpp
   bindings/calls/runner.cpp
   bindings/calls/score.cpp
-  bindings/calls/seeds.cpp
   bindings/calls/stateless.cpp
   bindings/calls/watermark.cpp
   bindings/convert/lists.cpp
+  bindings/convert/options.cpp
   bindings/convert/params.cpp
   bindings/convert/token_ids.cpp
   bindings/convert/values.cpp

@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "dp/group/channel.h"
+#include "runner/backend_for.h"
 #include "runner/outputs/assemble.h"
-#include "runner/outputs/manifest.h"
 
 namespace samedraw::dp {
 namespace {
@@ -20,12 +20,9 @@ void check_output(const Output& output, const Backend& backend) {
   }
 }
 
-// An output's own backend may be busy with its runner's next step.
-std::shared_ptr<Backend> backend_beside(const Output& output, void* stream) {
+std::shared_ptr<Backend> backend_to_read(const Output& output, void* stream) {
   if (!output.manifest) refuse("out is empty: it must come from a step");
-  std::shared_ptr<Backend> backend = make_backend(output.backend->device());
-  backend->set_stream(stream);
-  return backend;
+  return backend_beside(*output.backend, stream);
 }
 
 bool all_stateless(std::span<const Output> parts) {
@@ -34,7 +31,8 @@ bool all_stateless(std::span<const Output> parts) {
   });
 }
 
-// Needs only the manifests. `noun` is what a part is called.
+// Refuses parts that cannot be joined. It reads only their manifests. `noun` is what the message
+// calls a part.
 void check_parts(std::span<const Output> parts, const char* noun) {
   const bool numbered = all_stateless(parts);
   std::unordered_map<std::string_view, std::size_t> part_of;
@@ -55,6 +53,7 @@ void check_parts(std::span<const Output> parts, const char* noun) {
   }
 }
 
+// Names each request after its row, as `sample` does.
 void renumber(Output& output) {
   auto manifest = std::make_shared<Manifest>(*output.manifest);
   for (std::size_t i = 0; i < manifest->entries.size(); ++i) {
@@ -84,8 +83,7 @@ Output joined(const std::shared_ptr<Backend>& backend, std::span<const Output> p
 // An output in which each of these requests ends with its error, and has no token.
 Output failures(const std::shared_ptr<Backend>& backend, int vocab_size,
                 const RequestErrors& errors) {
-  auto manifest = std::make_shared<Manifest>();
-  manifest->vocab_size = vocab_size;
+  auto manifest = std::make_shared<Manifest>(vocab_size, errors.size());
   for (const auto& [id, message] : errors)
     manifest->add(std::make_shared<RequestInfo>(RequestInfo{id, {}, message, {}}), 1);
   Output output{backend, backend->allocate(manifest->bytes()), manifest};
@@ -130,20 +128,11 @@ std::vector<Output> take_apart(const std::shared_ptr<Backend>& backend, const Ou
   return parts;
 }
 
-// The output that each rank sent in a round.
-std::vector<Output> unpack_all(const Group& group, std::span<const Payload> payloads) {
-  std::vector<Output> parts;
-  for (const Payload& payload : payloads) {
-    parts.push_back(unpack(payload, group.backend(), output_from(parts.size())));
-  }
-  return parts;
-}
-
 }  // namespace
 
 Output merge(std::span<const Output> parts, void* stream) {
   if (parts.empty()) refuse("merge needs at least one output");
-  const std::shared_ptr<Backend> backend = backend_beside(parts[0], stream);
+  const std::shared_ptr<Backend> backend = backend_to_read(parts[0], stream);
   const TrimGuard trim(*backend);
   for (const Output& part : parts) check_output(part, *backend);
   return joined(backend, parts, "part");
@@ -151,7 +140,7 @@ Output merge(std::span<const Output> parts, void* stream) {
 
 std::vector<Output> split(const Output& output, const ReqIdsPerRank& req_ids_per_rank,
                           void* stream) {
-  const std::shared_ptr<Backend> backend = backend_beside(output, stream);
+  const std::shared_ptr<Backend> backend = backend_to_read(output, stream);
   const TrimGuard trim(*backend);
   return take_apart(backend, output, req_ids_per_rank);
 }
@@ -161,22 +150,24 @@ std::optional<Output> gather(Group& group, const Output& output, std::optional<i
     check_output(output, *group.backend());
     if (dst) group.channel().check_rank("dst", *dst);
     const Manifest& manifest = *output.manifest;
-    round.agree("dst", dst ? std::to_string(*dst) : "none");
+    round.agree("dst", dst);
     round.agree("vocab_size", manifest.vocab_size);
     Payload payload = pack(
         assemble(group.backend(), manifest.vocab_size, all_of(output), manifest.shape.columns));
     if (!dst) return round.send_to_all(std::move(payload));
-    // The other ranks get the ids, so that they too refuse one that two ranks have.
+    // The other ranks get only the manifest, so that they too refuse a request that two ranks have.
     round.send_to_all({payload.host});
     round.send(*dst, std::move(payload));
   });
-  if (!dst || *dst == group.rank())
-    return joined(group.backend(), unpack_all(group, payloads), "rank");
+  const bool receives = !dst || *dst == group.rank();
   std::vector<Output> parts;
   parts.reserve(payloads.size());
   for (const Payload& payload : payloads) {
-    parts.push_back({{}, {}, unpack_manifest(payload, output_from(parts.size()))});
+    const std::string subject = output_from(parts.size());
+    parts.push_back(receives ? unpack(payload, group.backend(), subject)
+                             : Output{{}, {}, unpack_manifest(payload, subject)});
   }
+  if (receives) return joined(group.backend(), parts, "rank");
   check_parts(parts, "rank");
   return std::nullopt;
 }

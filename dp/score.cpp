@@ -3,38 +3,31 @@
 #include <algorithm>
 
 #include "dp/group/channel.h"
-#include "dp/group/header.h"
 #include "runner/scorer.h"
 
 namespace samedraw::dp {
 namespace {
 
-// An array's length, and its digest if the host can read it.
-template <class T>
-std::string summary(std::span<const T> values, bool on_device) {
-  if (values.empty()) return "none";
-  if (on_device) return concat(values.size(), " on the device");
-  return concat(values.size(), " with digest ", digest(std::as_bytes(values)));
-}
-
 void agree_on_call(Round& round, const RunnerConfig& config,
                    std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
   const OnDevice& there = options.on_device;
   round.agree("vocab_size", config.vocab_size);
-  round.agree("token_ids", summary(token_ids, there.token_ids));
-  round.agree("temperature", summary(options.temperatures, there.temperatures));
+  round.agree("token_ids", describe_array(token_ids, there.token_ids));
+  round.agree("temperature", describe_array(options.temperatures, there.temperatures));
   round.agree("top_n", options.top_n);
-  round.agree("named_token_ids", summary<std::int32_t>(options.named_token_ids, false));
-  round.agree("each token's named_token_ids", summary(options.own_named_ids, there.own_named_ids));
-  round.agree("kept_token_ids", summary(options.kept_token_ids, there.kept_sets));
-  round.agree("the offsets of kept_token_ids", summary(options.kept_offsets, there.kept_sets));
-  round.agree("the ends of kept_token_ids", summary(options.kept_ends, there.kept_sets));
-  round.agree("raw_logits", options.raw_logits ? "true" : "false");
+  round.agree("named_token_ids", describe_array<std::int32_t>(options.named_token_ids));
+  round.agree("each token's named_token_ids",
+              describe_array(options.own_named_ids, there.own_named_ids));
+  round.agree("kept_token_ids", describe_array(options.kept_token_ids, there.kept_sets));
+  round.agree("the offsets of kept_token_ids",
+              describe_array(options.kept_offsets, there.kept_sets));
+  round.agree("the ends of kept_token_ids", describe_array(options.kept_ends, there.kept_sets));
+  round.agree("raw_logits", options.raw_logits);
   round.agree("entropy_over", options.entropy_over == EntropyOver::kept ? "kept" : "vocabulary");
   round.agree("on_nan", config.on_nan == OnNan::mask ? "mask" : "fail");
 }
 
-// Where each rank's tokens start, and where the last one's end.
+// The id of each rank's first column, and then the vocabulary's size.
 std::vector<int> first_ids(std::span<const Payload> widths, int vocab_size) {
   std::vector<int> firsts = {0};
   for (const Payload& payload : widths) {
@@ -48,8 +41,8 @@ std::vector<int> first_ids(std::span<const Payload> widths, int vocab_size) {
   return firsts;
 }
 
-// One pass's records: this rank's own, until `gather` replaces them with those of every rank that
-// has any tokens.
+// What one pass over a shard finds, with a record for each row. They are this rank's own until
+// `gather` replaces them with those of every rank whose columns are not all padding.
 template <class Record>
 struct Records {
   Records() = default;
@@ -105,6 +98,7 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
   job.first_id = firsts[group.rank()];
   job.vocab_size = firsts[group.rank() + 1] - job.first_id;
   if (rows == 0) return {scorer->scores(), job.first_id};
+  // The ranks find each row's top logit together, and then sum their masses relative to it.
   const auto run = [&](ScorePass pass) {
     job.pass = pass;
     job.tops = tops.view;
@@ -123,13 +117,6 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
 Scores score(Group& group, const RunnerConfig& config, std::span<const Logits> blocks, int columns,
              std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
   return score(group, config, blocks, columns, token_ids, options, SavedRows{}).scores;
-}
-
-void agree(Group& group, const char* call,
-           std::span<const std::pair<std::string, std::string>> values) {
-  group.channel().exchange(call, [&](Round& round) {
-    for (const auto& [name, value] : values) round.agree(name.c_str(), value);
-  });
 }
 
 }  // namespace samedraw::dp

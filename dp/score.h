@@ -15,8 +15,4 @@ ShardScores score(Group& group, RunnerConfig config, std::span<const Logits> blo
                   std::span<const std::int32_t> token_ids, const ScoreOptions& options,
                   SavedRows saved);
 
-// A round that fails on every rank unless all give the same values under these names.
-void agree(Group& group, const char* call,
-           std::span<const std::pair<std::string, std::string>> values);
-
 }  // namespace samedraw::dp

@@ -1,6 +1,7 @@
 #include "runner/checks.h"
 
 #include <algorithm>
+#include <charconv>
 
 #include "runner/requests/controls.h"
 #include "samedraw/limits.h"
@@ -9,10 +10,17 @@
 
 namespace samedraw {
 
-void check_token_ids(std::string_view name, std::span<const std::int32_t> ids, int vocab_size) {
+std::string exact_text(double x) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), x).ptr};
+}
+
+void check_token_ids(std::string_view name, std::span<const std::int32_t> ids, int vocab_size,
+                     std::optional<int> filler) {
   for (const std::int32_t id : ids) {
-    if (id < 0 || id >= vocab_size)
-      refuse(name, " has token id ", id, ", but ids must be in [0, ", vocab_size, ")");
+    if ((id >= 0 && id < vocab_size) || id == filler) continue;
+    refuse(name, " has token id ", id, ", but ids must be in [0, ", vocab_size, ")",
+           filler ? concat(" or ", *filler) : "");
   }
 }
 
@@ -56,11 +64,9 @@ void check_request(const RunnerConfig& config, std::size_t prompt_length,
   }
 }
 
-void check_count(const char* name, std::size_t count, std::int64_t rows, bool optional,
-                 bool shared) {
-  if (count == static_cast<std::size_t>(rows) || (optional && count == 0) || (shared && count == 1))
-    return;
-  refuse(name, " has ", count, " entries, but logits has ", rows, " rows");
+void check_count(const char* name, std::size_t count, std::int64_t rows) {
+  if (std::cmp_not_equal(count, rows))
+    refuse(name, " has ", count, " entries, but logits has ", rows, " rows");
 }
 
 void check_logits(const Logits& logits, int vocab_size) {
@@ -73,6 +79,11 @@ void check_logits(const Logits& logits, int vocab_size) {
   }
 }
 
+void check_has_data(const char* name, const IntMatrix& matrix) {
+  if (matrix.data == nullptr && matrix.rows > 0 && matrix.columns > 0)
+    refuse(name, " has ", matrix.rows, " rows but no data");
+}
+
 void check_bitmask(const IntMatrix& grammar, std::int64_t rows, int vocab_size) {
   const int words = words_for(vocab_size);
   if ((grammar.data != nullptr || grammar.rows > 0 || grammar.columns > 0) &&
@@ -80,6 +91,7 @@ void check_bitmask(const IntMatrix& grammar, std::int64_t rows, int vocab_size) 
     refuse("grammar_bitmask has shape [", grammar.rows, ", ", grammar.columns, "], but must have ",
            rows, " rows of at least ", words, " words");
   }
+  check_has_data("grammar_bitmask", grammar);
 }
 
 std::vector<int> checked_draft_counts(const std::vector<ReqId>& req_ids,

@@ -1,3 +1,4 @@
+// Checks a runner's settings, and its watermark's.
 #include "samedraw/config.h"
 
 #include <algorithm>
@@ -11,6 +12,34 @@ namespace samedraw {
 OnNan parse_on_nan(std::string_view name) {
   if (name != "fail" && name != "mask") refuse("on_nan must be 'fail' or 'mask', got '", name, "'");
   return name == "fail" ? OnNan::fail : OnNan::mask;
+}
+
+WatermarkScheme parse_watermark_scheme(std::string_view name) {
+  const auto* found = std::ranges::find(kWatermarkSchemeNames, name);
+  if (found == kWatermarkSchemeNames.end())
+    refuse("a watermark's scheme must be one of ", join(kWatermarkSchemeNames));
+  return static_cast<WatermarkScheme>(found - kWatermarkSchemeNames.begin());
+}
+
+void Watermark::validate() const {
+  if (static_cast<std::size_t>(scheme) >= kWatermarkSchemeNames.size()) parse_watermark_scheme("");
+  if (context_width < 1 || context_width > kMaxContextWidth)
+    refuse("a watermark's context_width must be in [1, ", kMaxContextWidth, "]");
+  if (max_history.value_or(0) < -1) refuse("a watermark's max_history must be -1 or more");
+  if (!(max_probability > 0 && max_probability <= 1))
+    refuse("a watermark's max_probability must be in (0, 1]");
+  if (scheme == WatermarkScheme::vllm) {
+    if (second_key)
+      refuse("the scheme 'vllm' takes no second_key: give alpha, and both keys come from the one");
+    if (alpha && !(*alpha >= 0 && *alpha <= 1)) refuse("a watermark's alpha must be in [0, 1]");
+  } else if (alpha) {
+    if (!second_key) refuse("in the scheme 'sglang', a watermark's alpha needs a second_key");
+    if (!(*alpha > 0 && *alpha < 1)) refuse("a watermark's alpha must be in (0, 1)");
+  }
+}
+
+bool Watermark::completions_differ() const {
+  return scheme == WatermarkScheme::vllm && alpha && *alpha > 0 && *alpha < 1;
 }
 
 void RunnerConfig::validate() const {

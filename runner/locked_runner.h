@@ -1,66 +1,40 @@
-// All that dp/ needs of a runner beyond its public calls.
+// All that dp/ may do to a runner beyond its public calls.
 #pragma once
 
-#include <functional>
-
-#include "runner/steps/batch.h"
-#include "sampling/jobs/jobs.h"
+#include "runner/runner_state.h"
 
 namespace samedraw {
-
-class StoredRequest;
 
 // Holds the runner's lock while it lives, so the runner's own calls cannot be made meanwhile.
 class LockedRunner {
  public:
-  explicit LockedRunner(Runner& runner);
-  LockedRunner(const LockedRunner&) = delete;
-  LockedRunner& operator=(const LockedRunner&) = delete;
-  ~LockedRunner();
+  explicit LockedRunner(Runner& runner) : state_(*runner.state_), lock_(state_.mutex) {}
 
-  [[nodiscard]] const RunnerConfig& config() const;
-  [[nodiscard]] const std::shared_ptr<Backend>& backend() const;
+  [[nodiscard]] const RunnerConfig& config() const { return state_.config; }
+  [[nodiscard]] const std::shared_ptr<Backend>& backend() const { return state_.backend; }
+  [[nodiscard]] const RequestTable& requests() const { return state_.requests; }
+  [[nodiscard]] StoredRequest& request(std::string_view id) const {
+    return state_.requests.request(id);
+  }
 
-  [[nodiscard]] std::vector<std::string_view> ids() const;
-  [[nodiscard]] int size() const;
-  [[nodiscard]] bool contains(std::string_view id) const;
-  [[nodiscard]] const Slot& slot_of(std::string_view id) const;
-  // The job that `Runner::score_prompt` runs for so many rows, without its logits. There is none if
-  // no score is wanted of them.
-  std::optional<ScoreJob> prompt_job(std::string_view id, std::int64_t rows, int start);
-  // Why the request's logits processor failed, or nothing.
-  [[nodiscard]] std::string_view processor_error(std::string_view id) const;
-  void set_processor_error(std::string_view id, std::string_view message);
+  // See `RequestTable`. `replace` adds all the requests that were built.
+  void build(std::string_view id, IdSpan prompt, const SamplingParams& params, IdSpan output) {
+    built_.push_back(state_.requests.build(id, prompt, params, output, {}));
+  }
+  void replace(std::span<const std::string_view> removed) {
+    state_.requests.replace(removed, built_);
+    built_.clear();
+  }
 
-  // Several changes as one. `build` checks a new request and takes its memory. `replace` removes
-  // some requests and adds all that were built. Its caller has checked the ids and the room.
-  void build(std::string_view id, IdSpan prompt, const SamplingParams& params, IdSpan output);
-  void replace(std::span<const std::string_view> removed);
-
-  std::shared_ptr<const Batch> prepare(const std::vector<ReqId>& req_ids,
-                                       const PrepareOptions& options, bool flat_top_n);
-  void check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const;
-  // `Runner::run`, with `launch` in place of the backend and of the logits processors.
-  Output run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
-             const RunOptions& options, const std::function<void(const StepJob&)>& launch);
-
-  // A step of the entries of `whole` that are `picked`, whose output has the same arrays and
-  // widths. With `in_place` the other entries stay as idle ones, so that it reads the same logits.
-  std::shared_ptr<const Batch> part_of(const Batch& whole, const std::vector<bool>& picked,
-                                       bool in_place);
-  // Uploads such a step for a graph's next replay.
-  void stage_part(const std::shared_ptr<const Batch>& part);
-  // It may be called from `run`'s `launch`.
-  void run_part(const std::shared_ptr<const Batch>& part, const Logits& logits,
-                const RunOptions& options);
+  // Takes the runner's steps.
+  [[nodiscard]] Stepper& stepper() const { return state_.stepper; }
+  // Takes a part of a step, which the `launch` of the whole step may do. See `Stepper::part_of`.
+  [[nodiscard]] Stepper& part_stepper() const { return state_.part_stepper; }
 
  private:
-  struct Arrivals;
-
-  [[nodiscard]] StoredRequest& request(std::string_view id) const;
-
   Runner::State& state_;
-  std::unique_ptr<Arrivals> arrivals_;  // null until one is built
+  std::scoped_lock<NonReentrantMutex> lock_;
+  std::vector<RequestTable::Pending> built_;
 };
 
 }  // namespace samedraw

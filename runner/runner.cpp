@@ -1,13 +1,11 @@
 #include "samedraw/runner.h"
 
-#include <algorithm>
 #include <cmath>
 #include <mutex>
 
 #include "runner/backend_for.h"
 #include "runner/checks.h"
 #include "runner/runner_state.h"
-#include "samedraw/limits.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
@@ -18,36 +16,10 @@ RunnerConfig validated(RunnerConfig config) {
   return config;
 }
 
-// Where the host can read the tokens, bad ones are refused. On a GPU they fail their request.
-void check_appended(const std::vector<int>& slots, const IntMatrix& token_ids,
-                    const std::int32_t* counts, int vocab_size) {
-  for (std::int64_t i = 0; i < token_ids.rows; ++i) {
-    if (slots[i] < 0) continue;
-    const std::int64_t count = counts == nullptr ? token_ids.columns : counts[i];
-    check_range("each of counts", count, 0, token_ids.columns);
-    check_token_ids("token_ids", {token_ids.row(i), static_cast<std::size_t>(count)}, vocab_size);
-  }
-}
-
 }  // namespace
 
 Runner::State::State(RunnerConfig given)
     : config(validated(std::move(given))), backend(backend_for(config)) {}
-
-std::vector<int> Runner::State::slots_to_append(const std::vector<ReqId>& req_ids,
-                                                const IntMatrix& token_ids,
-                                                const std::int32_t* counts) {
-  std::vector<int> slots = requests.slots_of(req_ids);
-  if (token_ids.rows != std::ssize(slots))
-    refuse("token_ids has ", token_ids.rows, " rows, but req_ids has ", slots.size());
-  check_range<LimitError>("the width of token_ids", token_ids.columns, 0, kMaxModelLen);
-  if (backend->on_host()) check_appended(slots, token_ids, counts, config.vocab_size);
-  return slots;
-}
-
-Buffer Runner::State::allocate_bins() const {
-  return backend->allocate(sizeof(std::uint32_t) * (config.vocab_size + 1));
-}
 
 Runner::Runner(RunnerConfig config) : state_(std::make_unique<State>(std::move(config))) {}
 Runner::Runner(Runner&&) noexcept = default;
@@ -75,7 +47,8 @@ void Runner::fail_request(std::string_view req_id, std::string_view message) {
 Output Runner::step(const std::vector<ReqId>& req_ids, const Logits& logits, const RunOptions& run,
                     const PrepareOptions& prepare) {
   const std::scoped_lock lock(state_->mutex);
-  return state_->stepper.run(state_->stepper.prepare(req_ids, prepare, true), logits, run);
+  return state_->stepper.run(state_->stepper.prepare(req_ids, prepare, /*flat_top_n=*/true), logits,
+                             run);
 }
 
 std::shared_ptr<const Batch> Runner::prepare(const std::vector<ReqId>& req_ids,
@@ -103,9 +76,8 @@ Output Runner::propose(const std::vector<ReqId>& req_ids, const Logits& draft_lo
 std::shared_ptr<const Batch> Runner::prepare_proposal(const std::vector<ReqId>& req_ids,
                                                       int max_drafts) {
   const std::scoped_lock lock(state_->mutex);
-  RequestTable& requests = state_->requests;
-  for (const ReqId& id : req_ids) {  // A graph that replays this batch could not run them.
-    if (id && requests.record(requests.slot_of(*id))->request.has_processors())
+  for (const ReqId& id : req_ids) {
+    if (id && state_->requests.request(*id).has_processors())  // which a graph cannot run
       refuse("request '", *id, "' has logits processors, so its proposals cannot be prepared");
   }
   return state_->proposer.prepare(req_ids, max_drafts);
@@ -114,63 +86,22 @@ std::shared_ptr<const Batch> Runner::prepare_proposal(const std::vector<ReqId>& 
 Output Runner::propose(const std::shared_ptr<const Batch>& batch, const Logits& draft_logits,
                        const ProposeOptions& options) {
   const std::scoped_lock lock(state_->mutex);
-  state_->proposer.unstage();  // A step may have taken the room that was made for the drafts.
+  state_->proposer.forget_upload();  // A step may have taken the room that was made for the drafts.
   return state_->proposer.run(batch, draft_logits, options);
 }
 
 void Runner::append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
                     const std::int32_t* counts) {
   const std::scoped_lock lock(state_->mutex);
-  RequestTable& requests = state_->requests;
-  Backend& backend = *state_->backend;
-  const std::vector<int> slots = state_->slots_to_append(req_ids, token_ids, counts);
+  const std::vector<int> slots = state_->requests.slots_to_append(req_ids, token_ids, counts);
   if (slots.empty()) return;
-  state_->stepper.unstage();
-  std::vector<bool> in_bulk(slots.size());
-  for (std::size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i] < 0) continue;
-    // The host cannot read a GPU's counts, so there each request gets room for a whole row.
-    const bool counted = counts != nullptr && backend.on_host();
-    const int most = counted ? counts[i] : static_cast<int>(token_ids.columns);
-    in_bulk[i] = requests.is_bulk_change(slots[i], most);
-    requests.reserve(slots[i], most);
-  }
-  const Buffer slot_ids = uploaded<std::int32_t>(backend, slots);
-  AppendJob job{requests.slots(),
-                static_cast<int>(slots.size()),
-                as<std::int32_t>(slot_ids),
-                token_ids,
-                counts,
-                {}};
-  if (std::find(in_bulk.begin(), in_bulk.end(), true) == in_bulk.end()) return backend.run(job);
-  // One at a time, so that they can share a histogram.
-  const Buffer bins = state_->allocate_bins();
-  job.num_entries = 1;
-  for (const bool bulk : in_bulk) {
-    job.histogram = {bulk ? as<std::uint32_t>(bins) : nullptr, config().vocab_size};
-    backend.run(job);
-    ++job.slot_ids;
-    job.token_ids.data = job.token_ids.row(1);
-    if (counts != nullptr) ++job.counts;
-  }
+  state_->stepper.forget_upload();  // These tokens take the room that a prepared step had made.
+  state_->requests.append(slots, token_ids, counts);
 }
 
 void Runner::truncate(std::string_view req_id, int output_len) {
   const std::scoped_lock lock(state_->mutex);
-  RequestTable& requests = state_->requests;
-  const int slot = requests.slot_of(req_id);
-  RequestTable::Record& record = *requests.record(slot);
-  const int prompt_length = record.request.slot().prompt_length;
-  check_range("output_len", output_len, 0, requests.length_at_most(slot) - prompt_length);
-  const int length = prompt_length + output_len;
-  const Buffer bins = requests.is_bulk_change(slot, requests.length_at_most(slot) - length)
-                          ? state_->allocate_bins()
-                          : nullptr;
-  if (output_len == 0 && !record.request.info()->prompt_scores)
-    record.request.reset_prompt_scores();
-  state_->backend->run(
-      TruncateJob{requests.slots(), slot, length, {as<std::uint32_t>(bins), config().vocab_size}});
-  record.length_bound = length + record.last_reserved;
+  state_->requests.truncate(state_->requests.slot_of(req_id), output_len);
 }
 
 void Runner::check_run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
@@ -183,12 +114,12 @@ void Runner::check_run(const std::shared_ptr<const Batch>& batch, const Logits& 
 void Runner::check_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
                           const std::int32_t* counts) const {
   const std::scoped_lock lock(state_->mutex);
-  state_->slots_to_append(req_ids, token_ids, counts);
+  state_->requests.slots_to_append(req_ids, token_ids, counts);
 }
 
 void Runner::score_prompt(std::string_view req_id, const Logits& logits, int start) {
   const std::scoped_lock lock(state_->mutex);
-  StoredRequest& request = state_->requests.record(state_->requests.slot_of(req_id))->request;
+  StoredRequest& request = state_->requests.request(req_id);
   if (!request.wants_prompt_scores()) {
     refuse("request '", req_id, "' asks for neither prompt_logprobs nor prompt_logprob_token_ids");
   }
@@ -209,8 +140,9 @@ std::vector<TracedStage> Runner::trace(std::string_view req_id, const Logits& lo
   Backend& backend = *state_->backend;
   const std::size_t vocab_size = config().vocab_size;
   const Buffer rows = backend.allocate(4 * vocab_size * kNumStages);
-  backend.fill(rows.get(), ~0U, vocab_size * kNumStages);  // a NaN marks a stage that did not apply
-  state_->stepper.run(state_->stepper.prepare({req_id}, {}, true), logits,
+  // The row of a stage that does not apply stays NaN.
+  backend.fill(rows.get(), ~0U, vocab_size * kNumStages);
+  state_->stepper.run(state_->stepper.prepare({req_id}, {}, /*flat_top_n=*/true), logits,
                       {.grammar_bitmask = grammar_bitmask, .commit = false}, as<float>(rows));
   std::vector<TracedStage> stages;
   const auto add = [&](Stage stage) {
@@ -250,7 +182,7 @@ std::unique_lock<std::recursive_mutex> Runner::hold_stream(void* stream) {
 
 std::uint64_t Runner::seed_of(std::string_view req_id) const {
   const std::scoped_lock lock(state_->mutex);
-  return state_->requests.record(state_->requests.slot_of(req_id))->request.slot().seed;
+  return state_->requests.request(req_id).slot().seed;
 }
 
 const RunnerConfig& Runner::config() const { return state_->config; }

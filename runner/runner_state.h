@@ -35,23 +35,17 @@ class NonReentrantMutex {
 struct Runner::State {
   explicit State(RunnerConfig given);
 
-  // Checks an `append`, and returns its requests' slots.
-  std::vector<int> slots_to_append(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
-                                   const std::int32_t* counts);
-  // For a `Histogram`.
-  [[nodiscard]] Buffer allocate_bins() const;
-
   RunnerConfig config;
   std::shared_ptr<Backend> backend;
   TrimGuard trim{*backend};
   ScratchBudget scratch{config.vocab_size, *backend};
   RequestTable requests{config, backend, scratch};
   Stepper stepper{config, backend, requests, scratch};
-  // Runs a part of a step while `stepper` holds the whole: see `LockedRunner::part_of`.
+  // For a sharded runner: samples this rank's own requests in the middle of `stepper`'s step.
   Stepper part_stepper{config, backend, requests, scratch};
   Proposer proposer{config, backend, requests, scratch};
   NonReentrantMutex mutex;
-  std::recursive_mutex stream_holder;
+  std::recursive_mutex stream_holder;  // see `hold_stream`
 };
 
 }  // namespace samedraw

@@ -10,13 +10,6 @@
 namespace samedraw {
 namespace {
 
-void check_ids(const char* name, std::span<const std::int32_t> ids, int vocab_size, int blank) {
-  for (const std::int32_t id : ids) {
-    if (id != blank && (id < 0 || id >= vocab_size))
-      refuse(name, " has token id ", id, ", but ids must be in [0, ", vocab_size, ") or ", blank);
-  }
-}
-
 void check_temperatures(std::span<const double> temperatures) {
   for (const double value : temperatures) {
     if (is_temperature(value)) continue;
@@ -25,6 +18,7 @@ void check_temperatures(std::span<const double> temperatures) {
   }
 }
 
+// `ScoreOptions` gives the kept sets' bounds in one of two forms. These two read either.
 std::span<const std::int64_t> kept_starts(const ScoreOptions& options) {
   const bool has_last_end = options.kept_ends.empty() && !options.kept_offsets.empty();
   return options.kept_offsets.first(options.kept_offsets.size() - (has_last_end ? 1 : 0));
@@ -35,7 +29,8 @@ std::span<const std::int64_t> kept_ends(const ScoreOptions& options) {
   return apart ? options.kept_ends : options.kept_offsets.subspan(1);
 }
 
-// Checks the ids that each row has of its own, unless the row is known to be ignored.
+// Checks each row's kept set and named ids, where the host can read them. An ignored row's may be
+// anything.
 void check_own_ids(std::span<const std::int32_t> token_ids, const ScoreOptions& options,
                    int vocab_size) {
   const OnDevice& there = options.on_device;
@@ -47,9 +42,9 @@ void check_own_ids(std::span<const std::int32_t> token_ids, const ScoreOptions& 
     if (has_sets && !kept.is_inside(row))
       refuse("the offsets of kept_token_ids must rise, within its ", kept.size, " ids");
     if (!there.token_ids && token_ids[row] == kIgnoredToken) continue;
-    if (has_sets) check_ids("kept_token_ids", kept.of(row), vocab_size, kPaddingToken);
+    if (has_sets) check_token_ids("kept_token_ids", kept.of(row), vocab_size, kPaddingToken);
     const std::size_t each = named.size() / token_ids.size();
-    check_ids("named_token_ids", named.subspan(row * each, each), vocab_size, kPaddingToken);
+    check_token_ids("named_token_ids", named.subspan(row * each, each), vocab_size, kPaddingToken);
   }
 }
 
@@ -64,7 +59,7 @@ int num_named(const ScoreOptions& options, std::int64_t rows) {
   return static_cast<int>(own / rows);
 }
 
-// Checks a call, and returns its results without their memory.
+// Checks a call, and describes its results. Their buffer is still to be allocated.
 Scores checked_scores(const RunnerConfig& config, std::span<const Logits> blocks, int columns,
                       std::span<const std::int32_t> token_ids, const ScoreOptions& options) {
   config.validate();
@@ -76,15 +71,17 @@ Scores checked_scores(const RunnerConfig& config, std::span<const Logits> blocks
   }
   const OnDevice& there = options.on_device;
   check_range("the number of token_ids", std::ssize(token_ids), 0, INT32_MAX);
-  check_count("token_ids", token_ids.size(), rows, false, false);
-  if (!there.token_ids) check_ids("token_ids", token_ids, vocab_size, kIgnoredToken);
+  check_count("token_ids", token_ids.size(), rows);
+  if (!there.token_ids) check_token_ids("token_ids", token_ids, vocab_size, kIgnoredToken);
   check_range("top_n", options.top_n, 0, INT32_MAX);
-  check_ids("named_token_ids", options.named_token_ids, vocab_size, kPaddingToken);
+  check_token_ids("named_token_ids", options.named_token_ids, vocab_size, kPaddingToken);
   if (!options.kept_offsets.empty() || !options.kept_ends.empty()) {
-    check_count("kept_token_ids", kept_starts(options).size(), rows, false, false);
-    check_count("kept_ends", kept_ends(options).size(), rows, false, false);
+    check_count("kept_token_ids", kept_starts(options).size(), rows);
+    check_count("kept_ends", kept_ends(options).size(), rows);
   }
-  check_count("temperature", options.temperatures.size(), rows, true, !there.temperatures);
+  const std::size_t most_shared = there.temperatures ? 0 : 1;
+  if (options.temperatures.size() > most_shared)
+    check_count("temperature", options.temperatures.size(), rows);
   if (!there.temperatures) check_temperatures(options.temperatures);
 
   const ReportOptions report{
@@ -103,7 +100,7 @@ void advance(T*& array, std::int64_t count) {
   if (array != nullptr) array += count;
 }
 
-// Moves what both kinds of job have for each row on by so many rows.
+// Skips `rows` rows in the arrays that a `ScoreJob` and a `GradientJob` both have.
 template <class Job>
 void advance_rows(Job& job, std::int64_t rows) {
   advance(job.kept.starts, rows);
@@ -115,9 +112,10 @@ void advance_rows(Job& job, std::int64_t rows) {
 }  // namespace
 
 template <class T>
-const T* Scorer::on_device(std::span<const T> values, bool there) {
+const T* Scorer::on_device(std::span<const T> values, bool is_there) {
   if (values.empty()) return nullptr;
-  return there ? values.data() : as<T>(uploads_.emplace_back(uploaded(*scores_.backend, values)));
+  return is_there ? values.data()
+                  : as<T>(uploads_.emplace_back(uploaded(*scores_.backend, values)));
 }
 
 Scorer::Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int columns,

@@ -8,21 +8,22 @@ namespace samedraw {
 
 class Scorer {
  public:
-  // `columns` is how many each block must have.
+  // Each block of logits must have at least `columns` columns.
   Scorer(const RunnerConfig& config, std::span<const Logits> blocks, int columns,
          std::span<const std::int32_t> token_ids, const ScoreOptions& options, SavedRows saved);
 
-  // A job for all rows of a whole vocabulary, without their logits.
+  // The job for all rows and the whole vocabulary. `run` fills in its logits.
   [[nodiscard]] const ScoreJob& job() const { return job_; }
-  // Takes the scratch memory for rows of up to so many columns.
+  // Reserves scratch memory for rows of up to `columns` columns.
   void reserve(int columns);
-  // Runs such a job on each block's logits in turn.
+  // Runs `job()`, or a changed copy of it, on each block in turn.
   void run(ScoreJob job);
   [[nodiscard]] const Scores& scores() const { return scores_; }
 
  private:
+  // Uploads `values`, unless they are on the device already.
   template <class T>
-  const T* on_device(std::span<const T> values, bool there);
+  const T* on_device(std::span<const T> values, bool is_there);
 
   std::span<const Logits> blocks_;
   Scores scores_;

@@ -48,14 +48,16 @@ Output sample(RunnerConfig config, const Logits& logits,
               std::span<const SamplingParams* const> params, const SampleOptions& options) {
   const std::int64_t rows = logits.rows;
   check_range<LimitError>("the number of rows of logits", rows, 0, kMaxRequests);
-  check_count("params", params.size(), rows, false, true);
-  check_count("prompt_token_ids", options.prompt_token_ids.size(), rows, true, false);
-  check_count("output_token_ids", options.output_token_ids.size(), rows, true, false);
-  check_count("positions", options.positions.size(), rows, true, false);
+  if (params.size() != 1) check_count("params", params.size(), rows);
+  for (const auto& [name, count] : {std::pair("prompt_token_ids", options.prompt_token_ids.size()),
+                                    std::pair("output_token_ids", options.output_token_ids.size()),
+                                    std::pair("positions", options.positions.size())}) {
+    if (count > 0) check_count(name, count, rows);
+  }
   config.max_num_reqs = std::max(static_cast<int>(rows), 1);
   Runner runner(std::move(config));
   std::vector<std::string> ids(rows);
-  std::unordered_map<std::uint32_t, int> rows_at;
+  std::unordered_map<std::uint32_t, int> rows_at;  // how many rows so far are at each position
   for (std::int64_t row = 0; row < rows; ++row) {
     const SamplingParams& own = *params[params.size() == 1 ? 0 : row];
     const IdSpan prompt =

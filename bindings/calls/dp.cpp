@@ -3,7 +3,7 @@
 
 #include "bindings/module.h"
 #include "bindings/torch/process_group.h"
-#include "dp/group/round.h"
+#include "dp/group/channel.h"
 #include "samedraw/dp/merged_batch.h"
 #include "samedraw/dp/outputs.h"
 
@@ -15,10 +15,8 @@ using dp::Group;
 // Calls `work` without the GIL, on torch's current stream.
 template <class F>
 auto released(Group& group, F work) {
-  void* stream = current_stream(group.backend()->device());
-  const py::gil_scoped_release no_gil;
-  const auto guard = select_device(group.backend()->device());
-  group.set_stream(stream);
+  const WithoutGil scope(group.backend()->device());
+  group.set_stream(scope.stream);
   return work();
 }
 
@@ -44,7 +42,7 @@ std::shared_ptr<Group> make_group(py::handle host_group, py::handle device_group
 }
 
 std::optional<OutputHandle> gather(Group& group, const OutputHandle& handle, py::handle dst) {
-  const auto rank = dst.is_none() ? std::nullopt : std::optional(int32_from(dst, "dst"));
+  const std::optional<int> rank = optional_int32_from(dst, "dst");
   const OutputHandle::Reading out = handle.read();
   return released(group, [&] {
     std::optional<Output> all = dp::gather(group, *out, rank);
@@ -62,7 +60,7 @@ OutputHandle scatter(Group& group, const OutputHandle* handle, py::handle req_id
   });
 }
 
-dp::NewRequest arrival_from(std::string_view req_id, const py::tuple& request) {
+dp::NewRequest new_request_from(std::string_view req_id, const py::tuple& request) {
   if (py::isinstance<py::str>(request[2])) refuse(request[2].cast<std::string>());
   return {std::string(req_id), token_ids_from(request[1], "prompt_token_ids", true),
           request[2].cast<const SamplingParams&>(), token_ids_from(request[3], "output_token_ids")};
@@ -79,7 +77,7 @@ dp::RankStep step_from(py::handle ids, py::handle drafts, const py::list& added,
     const auto request = item.cast<py::tuple>();
     const std::string_view req_id = req_id_from(request[0]);
     try {
-      step.added.push_back(arrival_from(req_id, request));
+      step.added.push_back(new_request_from(req_id, request));
     } catch (const py::error_already_set& error) {
       if (!fail || !error.matches(PyExc_Exception)) throw;
       step.refused.emplace(req_id, error.what());
@@ -94,6 +92,22 @@ dp::RankStep step_from(py::handle ids, py::handle drafts, const py::list& added,
   return step;
 }
 
+// The tuple that samedraw.dp.gather_requests makes a MergedBatch of. It takes the bitmask's words.
+py::object batch_to_python(dp::MergedBatch& batch) {
+  py::dict drafts_by_id;
+  for (std::size_t i = 0; i < batch.req_ids.size(); ++i) {
+    const TokenIds& own = batch.draft_token_ids[i];
+    if (!own.empty()) drafts_by_id[py::cast(batch.req_ids[i])] = own;
+  }
+  py::object bitmask = py::none();
+  if (const IntMatrix shape = batch.grammar_bitmask(); shape.rows > 0) {
+    const auto words = std::make_shared<TokenIds>(std::move(batch.grammar_words));
+    bitmask = tensor_over(Buffer(words, nullptr), words->data(), {shape.rows, shape.columns}, {});
+  }
+  return py::make_tuple(batch.req_ids, drafts_by_id, batch.req_ids_per_rank, batch.errors_per_rank,
+                        bitmask);
+}
+
 py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::handle drafts,
                            const py::list& added, py::handle removed, py::handle stride,
                            py::handle dst, py::handle grammar_bitmask, bool fail) {
@@ -104,7 +118,7 @@ py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::han
     const py::object owner = py::cast(runner, py::return_value_policy::reference);
     for (dp::NewRequest& request : step.added) give_processors(request.params, owner);
   }
-  const auto rows = stride.is_none() ? std::nullopt : std::optional(int32_from(stride, "stride"));
+  const std::optional<int> rows = optional_int32_from(stride, "stride");
   const int rank = int32_from(dst, "dst");
   const Device device = runner == nullptr ? Device{} : runner->config().device;
   void* stream = current_stream(device);
@@ -115,19 +129,7 @@ py::object gather_requests(Group& group, Runner* runner, py::handle ids, py::han
     return dp::gather_requests(group, runner, step, rows, rank,
                                fail ? dp::OnError::fail : dp::OnError::raise);
   });
-  if (!batch) return py::none();
-  py::dict drafts_by_id;
-  for (std::size_t i = 0; i < batch->req_ids.size(); ++i) {
-    const TokenIds& own = batch->draft_token_ids[i];
-    if (!own.empty()) drafts_by_id[py::cast(batch->req_ids[i])] = own;
-  }
-  py::object bitmask = py::none();
-  if (const IntMatrix shape = batch->grammar_bitmask(); shape.rows > 0) {
-    const auto words = std::make_shared<TokenIds>(std::move(batch->grammar_words));
-    bitmask = tensor_over(Buffer(words, nullptr), words->data(), {shape.rows, shape.columns}, {});
-  }
-  return py::make_tuple(batch->req_ids, drafts_by_id, batch->req_ids_per_rank,
-                        batch->errors_per_rank, bitmask);
+  return batch ? batch_to_python(*batch) : py::none();
 }
 
 OutputHandle merge(const std::vector<const OutputHandle*>& handles) {
@@ -151,8 +153,16 @@ py::list split(const OutputHandle& handle, py::handle req_ids_per_rank) {
   return parts;
 }
 
-// A context manager that holds a group's `threading.Lock` around another one. Written in Python, it
-// could be interrupted with the lock taken and nothing left to release it.
+// A round that fails on every rank unless all give the same values under these names.
+void agree(Group& group, const char* call,
+           const std::vector<std::pair<std::string, std::string>>& values) {
+  group.channel().exchange(call, [&](dp::Round& round) {
+    for (const auto& [name, value] : values) round.agree(name.c_str(), value);
+  });
+}
+
+// A context manager that holds a group's `threading.Lock` around another context manager. In
+// Python, Ctrl-C could come just after the lock is taken, and leave nothing to release it.
 class Turn {
  public:
   Turn(py::object lock, py::object inner) : lock_(std::move(lock)), inner_(std::move(inner)) {}
@@ -208,6 +218,7 @@ void bind_dp(py::module_& module) {
       .def(py::init<py::object, py::object>())
       .def("__enter__", &Turn::enter)
       .def("__exit__", &Turn::exit);
+  module.def("agree", agree, py::call_guard<py::gil_scoped_release>());
   module.def("merge", merge);
   module.def("split", split);
 }

@@ -4,15 +4,16 @@
 #include <pybind11/stl.h>
 
 #include "bindings/module.h"
+#include "runner/backend_for.h"
 #include "runner/outputs/manifest.h"
-#include "runner/outputs/packing.h"
 #include "sampling/jobs/columns.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw::python {
 namespace {
 
-// The array of that name: None if `shape` has no such array.
+// The array of that name as a tensor, or None if `shape` leaves it out. Empty if `Arrays` has no
+// array of that name.
 template <class Arrays>
 std::optional<py::object> find_array(std::string_view name, const Arrays& arrays,
                                      const TableShape& shape, const Buffer& buffer, Device device) {
@@ -56,9 +57,8 @@ py::object output_array(const Output& out, std::string_view name) {
 std::vector<std::int64_t> offsets(const Output& out, std::int64_t Place::*array) {
   std::vector<std::int64_t> starts = {0};
   for (const Manifest::Entry& entry : out.manifest->entries) {
-    const ReportOptions report = entry.request ? entry.request->report : ReportOptions{};
     for (int row = 1; row <= entry.rows; ++row)
-      starts.push_back(entry.place.after(row, report, out.manifest->vocab_size).*array);
+      starts.push_back(entry.place.after(row, entry.report(), out.manifest->vocab_size).*array);
   }
   return starts;
 }
@@ -70,23 +70,22 @@ py::list req_ids(const Output& out) {
   return ids;
 }
 
-// Calls `read` without the GIL, on an output that covers the replays on torch's current stream.
+// Calls `read`, which downloads results. For a GPU it releases the GIL, and `read` also waits for
+// any replay of a graph that is queued on torch's current stream.
 template <class F>
 auto read_on_host(const Output& out, F read) {
   if (out.backend->on_host()) return read(out);
-  void* stream = current_stream(out.backend->device());
-  const py::gil_scoped_release released;
-  const auto guard = select_device(out.backend->device());
-  return read(out.as_of(stream));
+  const WithoutGil scope(out.backend->device());
+  return read(out.as_of(scope.stream));
 }
 
-// Calls `read`, which queues torch operations that read the output's tensors.
+// Calls `read`, which queues torch operations on the output's tensors. They run after the step, and
+// the memory is not reused until they are done.
 py::object read_on_device(const Output& out, const py::function& read) {
   const Device device = out.backend->device();
   if (device.kind == Device::Kind::cpu) return read();
   const auto guard = select_device(device);
-  const std::shared_ptr<Backend> reader = make_backend(device);
-  reader->set_stream(current_stream(device));
+  const std::shared_ptr<Backend> reader = backend_beside(*out.backend, current_stream(device));
   if (reader->capturing()) return read();
   out.begin_read(*reader);
   py::object result = read();
@@ -94,7 +93,7 @@ py::object read_on_device(const Output& out, const py::function& read) {
   return result;
 }
 
-// A snapshot whose table has every top n.
+// The output as it is now, or a copy if that is needed to have every top n in the table.
 OutputHandle padded(const OutputHandle& handle) {
   const auto out = handle.read();
   if (out->manifest->shape.top == 0) return OutputHandle(*out);
@@ -125,7 +124,7 @@ py::bytes save(const Output& out) {
 
 OutputHandle load(std::string_view bytes) { return from_bytes(std::as_bytes(std::span(bytes))); }
 
-// Makes a method of a function that reads an output.
+// Turns a function of an `Output` into a method of `OutputHandle`.
 template <class Result, class... Arguments>
 auto reader(Result (*read)(const Output&, Arguments...)) {
   return [read](const OutputHandle& handle, Arguments... arguments) {

@@ -5,8 +5,8 @@
 namespace samedraw::python {
 namespace {
 
-// Waits until `enter`, which runs under the lock, returns true. No thread waits for the GIL while
-// it holds the lock.
+// Waits until `enter`, which runs under the lock, returns true. The lock is dropped before the GIL
+// is taken back, or a thread that has the GIL could wait for the lock for ever.
 template <class F>
 void wait_to(std::unique_lock<std::mutex> lock, std::condition_variable& left, F enter) {
   if (enter()) return;

@@ -24,7 +24,7 @@ py::object checked_result(const py::object& result, const py::tuple& wanted, con
 }
 
 void call(const py::object& callable, IdSpan prompt, IdSpan output, std::span<float> row) {
-  // The callable may keep the tensor, so that has memory of its own.
+  // The callable may keep the tensor that it gets, so it gets a copy of the row.
   const Buffer copy = torch_memory({}, row.size_bytes());
   std::ranges::copy(row, as<float>(copy));
   const py::object given = tensor_over(copy, as<float>(copy), {std::ssize(row)}, {});
@@ -43,7 +43,7 @@ auto& references_by_owner() {
   return *all;
 }
 
-// Its copies share one reference, so they need no GIL.
+// All copies share one reference to the callable, so copying needs no GIL.
 class PythonProcessor {
  public:
   PythonProcessor(py::handle callable, py::handle owner)
@@ -72,7 +72,8 @@ class PythonProcessor {
     } catch (const std::exception& error) {
       failure = error.what();
     }
-    // The other requests' rows are gone too, so the whole call fails.
+    // If the step's logits were freed, the other requests' rows are gone too, and the whole call
+    // fails.
     if (PinnedStorages::any_moved()) {
       PyErr_SetString(PyExc_RuntimeError,
                       "a logits processor freed or resized the memory of the step's own tensors");
@@ -103,7 +104,8 @@ BatchProcessor batch_processor_from(py::handle callable, Device device) {
     Name{"batch_processor", "a callable"}.wrong_type(callable);
   return [callable, device](const EditedRows& rows) {
     const py::gil_scoped_acquire gil;
-    // The memory is lent even where it is torch's own, so that no tensor over it can free it.
+    // This hides that the memory may be torch's own. A tensor that shared its storage could free
+    // it.
     const Buffer lent(std::make_shared<Buffer>(rows.buffer), rows.buffer.get());
     // A new tensor each time, since the callable may reshape the one it gets or set its storage.
     const auto view = [&] {
@@ -116,6 +118,7 @@ BatchProcessor batch_processor_from(py::handle callable, Device device) {
       throw py::type_error(concat("batch_processor must return floats, got ",
                                   std::string(py::str(result.attr("dtype")))));
     }
+    // A result that is the rows themselves, changed in place, needs no copy.
     const auto offset =
         address_of(result).cast<std::uintptr_t>() - reinterpret_cast<std::uintptr_t>(rows.data());
     if (offset == 0 && result.attr("is_contiguous")().cast<bool>() &&

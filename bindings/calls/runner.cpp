@@ -4,8 +4,6 @@
 
 #include <pybind11/stl.h>
 
-#include <unordered_map>
-
 #include "bindings/module.h"
 #include "samedraw/dp/sharded_runner.h"
 #include "sampling/support/refuse.h"
@@ -13,7 +11,7 @@
 namespace samedraw::python {
 namespace {
 
-// Holds the one that its runner prepared.
+// A batch of either kind of runner. The other pointer is null.
 struct BatchHandle {
   std::shared_ptr<const Batch> batch = {};
   std::shared_ptr<const dp::ShardedBatch> sharded = {};
@@ -35,64 +33,48 @@ Held<dp::RankLogits> logits_for(const dp::ShardedRunner& runner, py::handle tens
 // Calls `work` without the GIL, on torch's current stream.
 template <class R, class F>
 auto released(R& runner, F work) {
-  const Device device = runner.config().device;
-  void* stream = current_stream(device);
-  const py::gil_scoped_release no_gil;
-  if (device.kind == Device::Kind::cpu) return work();
-  const auto guard = select_device(device);
+  const WithoutGil scope(runner.config().device);
+  if (runner.config().device.kind == Device::Kind::cpu) return work();
   std::unique_lock<std::recursive_mutex> held;
   if constexpr (std::is_same_v<R, Runner>) {
-    held = runner.hold_stream(stream);
+    held = runner.hold_stream(scope.stream);
   } else {
-    runner.set_stream(stream);
+    runner.set_stream(scope.stream);
   }
   return work();
+}
+
+// The same for a method whose first argument is a request id.
+template <class R, class Method, class... Arguments>
+auto about_request(R& runner, Method method, py::handle id, const Arguments&... arguments) {
+  const std::string_view req_id = req_id_from(id);
+  return released(runner, [&] { return (runner.*method)(req_id, arguments...); });
 }
 
 OutputHandle::Writing output_from(py::handle out) {
   return out.is_none() ? nullptr : out.cast<OutputHandle&>().write();
 }
 
-// The tensors of a `run`.
+// The arguments of a `run`, with the tensors that they point into.
 template <class R>
-class RunArguments {
- public:
-  RunArguments(const R& runner, py::handle logits, py::handle grammar_bitmask, py::handle drafts,
-               bool commit, py::handle out, py::handle batch_processor = py::none())
-      : logits_(logits_for(runner, logits)),
-        grammar_(ints_from(grammar_bitmask, "grammar_bitmask", runner.config().device, false)),
-        drafts_(ints_from(drafts, "draft_token_ids", runner.config().device, true)),
-        out_(output_from(out)),
-        options_{grammar_.view, drafts_.view, commit, out_.get(),
-                 batch_processor_from(batch_processor, runner.config().device)} {}
+struct RunArguments {
+  RunArguments(const R& runner, py::handle given_logits, py::handle grammar_bitmask,
+               py::handle draft_token_ids, bool commit, py::handle given_out,
+               py::handle batch_processor = py::none())
+      : logits(logits_for(runner, given_logits)),
+        grammar(ints_from(grammar_bitmask, "grammar_bitmask", runner.config().device, false)),
+        drafts(ints_from(draft_token_ids, "draft_token_ids", runner.config().device, true)),
+        out(output_from(given_out)),
+        options{grammar.view, drafts.view, commit, out.get(),
+                batch_processor_from(batch_processor, runner.config().device)} {}
 
-  [[nodiscard]] const auto& logits() const { return logits_.view; }
-  [[nodiscard]] const RunOptions& options() const { return options_; }
-
- private:
-  decltype(logits_for(std::declval<const R&>(), {})) logits_;
-  Held<IntMatrix> grammar_;
-  Held<IntMatrix> drafts_;
-  OutputHandle::Writing out_;
-  RunOptions options_;
-  PinnedStorages pinned_{logits_.tensor, grammar_.tensor, drafts_.tensor};
+  decltype(logits_for(std::declval<const R&>(), {})) logits;
+  Held<IntMatrix> grammar;
+  Held<IntMatrix> drafts;
+  OutputHandle::Writing out;
+  RunOptions options;
+  PinnedStorages pinned{logits.tensor, grammar.tensor, drafts.tensor};
 };
-
-// Calls set(entry, value) for each item of a mapping from request ids.
-template <class F>
-void by_entry(const ReqIds& req_ids, py::handle mapping, const char* name, F set) {
-  std::unordered_map<std::string_view, std::size_t> entries;
-  for (std::size_t i = 0; i < req_ids.ids.size(); ++i) {
-    if (const ReqId& id = req_ids.ids[i]) entries[*id] = i;
-  }
-  for (const py::handle item : mapping.attr("items")()) {
-    const auto pair = item.cast<py::tuple>();
-    const auto found = entries.find(req_id_from(pair[0]));
-    if (found == entries.end())
-      refuse(name, " names request '", req_id_from(pair[0]), "', which is not in req_ids");
-    set(found->second, pair[1]);
-  }
-}
 
 template <class R>
 OutputHandle step(R& runner, py::handle ids, py::handle logits, py::handle grammar_bitmask,
@@ -104,7 +86,7 @@ OutputHandle step(R& runner, py::handle ids, py::handle logits, py::handle gramm
                          num_drafts.is_none() ? py::handle(Py_None) : drafts, commit, out,
                          batch_processor);
   return released(runner,
-                  [&] { return runner.step(req_ids.ids, run.logits(), run.options(), prepare); });
+                  [&] { return runner.step(req_ids.ids, run.logits.view, run.options, prepare); });
 }
 
 template <class R>
@@ -125,7 +107,7 @@ OutputHandle run(R& runner, BatchHandle& handle, py::handle logits, py::handle g
   const RunArguments arguments(runner, logits, grammar_bitmask, drafts, commit, out,
                                batch_processor);
   return released(runner, [&] {
-    return runner.run(batch_of(handle, runner), arguments.logits(), arguments.options());
+    return runner.run(batch_of(handle, runner), arguments.logits.view, arguments.options);
   });
 }
 
@@ -134,10 +116,11 @@ OutputHandle propose(Runner& runner, py::handle ids, py::handle logits, py::hand
                      py::handle grammar_bitmask, py::handle batch_processor) {
   const RunArguments arguments(runner, logits, grammar_bitmask, drafts, false, py::none(),
                                batch_processor);
-  const RunOptions& run = arguments.options();
+  const RunOptions& run = arguments.options;
   const ProposeOptions options{run.draft_token_ids, run.grammar_bitmask, run.batch_processor};
   const auto call = [&](const auto& requests) {
-    return released(runner, [&] { return runner.propose(requests, arguments.logits(), options); });
+    return released(runner,
+                    [&] { return runner.propose(requests, arguments.logits.view, options); });
   };
   if (py::isinstance<BatchHandle>(ids)) return call(ids.cast<const BatchHandle&>().batch);
   return call(ReqIds(ids).ids);
@@ -179,7 +162,7 @@ py::list trace(R& runner, py::handle id, py::handle logits, py::handle grammar_b
   const std::string_view req_id = req_id_from(id);
   const RunArguments arguments(runner, logits, grammar_bitmask, py::none(), false, py::none());
   const auto stages = std::make_shared<std::vector<TracedStage>>(released(runner, [&] {
-    return runner.trace(req_id, arguments.logits(), arguments.options().grammar_bitmask);
+    return runner.trace(req_id, arguments.logits.view, arguments.options.grammar_bitmask);
   }));
   py::list result;
   for (TracedStage& stage : *stages) {
@@ -213,32 +196,21 @@ py::class_<R> bind_calls(py::module_& module, const char* name) {
       .def("append", append<R>)
       .def("trace", trace<R>)
       .def("remove_request",
-           [](R& runner, py::handle id) {
-             released(runner, [&, req_id = req_id_from(id)] { runner.remove_request(req_id); });
-           })
+           [](R& runner, py::handle id) { about_request(runner, &R::remove_request, id); })
+      .def("output_token_ids",
+           [](R& runner, py::handle id) { return about_request(runner, &R::output_token_ids, id); })
       .def("fail_request",
            [](R& runner, py::handle id, const std::string& message) {
-             released(runner,
-                      [&, req_id = req_id_from(id)] { runner.fail_request(req_id, message); });
+             about_request(runner, &R::fail_request, id, message);
            })
       .def("truncate",
            [](R& runner, py::handle id, py::handle output_len) {
-             released(runner,
-                      [&, req_id = req_id_from(id), length = int32_from(output_len, "output_len")] {
-                        runner.truncate(req_id, length);
-                      });
+             about_request(runner, &R::truncate, id, int32_from(output_len, "output_len"));
            })
       .def("score_prompt",
            [](R& runner, py::handle id, py::handle logits, py::handle start) {
              const auto rows = logits_for(runner, logits);
-             released(runner, [&, req_id = req_id_from(id), first = int32_from(start, "start")] {
-               runner.score_prompt(req_id, rows.view, first);
-             });
-           })
-      .def("output_token_ids",
-           [](R& runner, py::handle id) {
-             return released(
-                 runner, [&, req_id = req_id_from(id)] { return runner.output_token_ids(req_id); });
+             about_request(runner, &R::score_prompt, id, rows.view, int32_from(start, "start"));
            })
       .def("reserve", [](R& runner) { released(runner, [&] { runner.reserve(); }); })
       .def("seed", [](const R& runner) { return runner.config().seed; })
@@ -255,68 +227,6 @@ py::class_<R> bind_calls(py::module_& module, const char* name) {
 }
 
 }  // namespace
-
-RunnerConfig config_from(const py::dict& options) {
-  const auto ids = [&](const char* name) { return token_ids_from(options[name], name); };
-  const auto integer = [&](const char* name) { return int32_from(options[name], name); };
-  RunnerConfig config{
-      .vocab_size = integer("vocab_size"),
-      .max_num_reqs = integer("max_num_reqs"),
-      .device = Device::parse(text_from(options["device"], {"device", "a str"})),
-      .eos_token_ids = ids("eos_token_ids"),
-      .stop = bool_from(options["stop"], {"stop", "true or false"}),
-      .max_model_len = integer("max_model_len"),
-      .think_start_ids = ids("think_start_ids"),
-      .think_end_ids = ids("think_end_ids"),
-      .think_closing_ids = ids("think_closing_ids"),
-      .threads = torch_threads(),
-      .on_nan = parse_on_nan(choice_from(options["on_nan"], {"on_nan", "'fail' or 'mask'"})),
-  };
-  if (!options["seed"].is_none())
-    config.seed = static_cast<std::uint64_t>(seed_from(options["seed"], {"seed"}));
-  if (const py::object limit = options["memory_limit"]; !limit.is_none()) {
-    const Name name{"memory_limit", "a number of bytes, 1 or more"};
-    if (int_from(limit, name) < 1) name.wrong_value(limit);
-    config.memory_limit = int_from(limit, name);
-  }
-  if (const py::object watermark = options["watermark"]; !watermark.is_none())
-    config.watermark = watermark.cast<Watermark>();
-  config.allocate_output = config.allocate_scratch = torch_allocator(config.device);
-  return config;
-}
-
-PrepareOptions prepare_options_from(const ReqIds& req_ids, py::handle drafts, py::handle num_drafts,
-                                    py::handle logprobs_width) {
-  PrepareOptions options;
-  const std::size_t entries = req_ids.ids.size();
-  if (!logprobs_width.is_none())
-    options.logprobs_width = int32_from(logprobs_width, "logprobs_width");
-  if (!drafts.is_none() && !is_tensor(drafts)) {
-    if (!py::hasattr(drafts, "items"))
-      Name{"draft_token_ids", "a dict from request ids to token ids, or a tensor"}.wrong_type(
-          drafts);
-    options.draft_token_ids.resize(entries);
-    by_entry(req_ids, drafts, "draft_token_ids", [&](std::size_t entry, py::handle ids) {
-      options.draft_token_ids[entry] = token_ids_from(ids, "draft_token_ids");
-    });
-  } else if (!drafts.is_none() && num_drafts.is_none()) {
-    refuse("draft_token_ids in a tensor need num_drafts, which says how many each request has");
-  }
-  if (num_drafts.is_none()) return options;
-  if (py::hasattr(num_drafts, "items")) {
-    options.num_drafts.resize(entries);
-    by_entry(req_ids, num_drafts, "num_drafts", [&](std::size_t entry, py::handle count) {
-      options.num_drafts[entry] = int32_from(count, "num_drafts");
-    });
-  } else {
-    for (const py::handle count : items_from(num_drafts, {"num_drafts", "a list of integers"})) {
-      options.num_drafts.push_back(int32_from(count, "num_drafts"));
-    }
-    if (options.num_drafts.size() != entries)
-      refuse("num_drafts has ", options.num_drafts.size(), " entries, but req_ids has ", entries);
-  }
-  return options;
-}
 
 void bind_runner(py::module_& module) {
   const py::class_<BatchHandle> batch(module, "Batch");
@@ -335,9 +245,8 @@ void bind_runner(py::module_& module) {
         const bool in_lockstep = bool_from(lockstep, {"lockstep", "true or false"});
         const std::string layout_name = text_from(layout, {"layout", "a str"});
         RunnerConfig config = config_from(options);
-        const auto guard = select_device(config.device);
-        group->set_stream(current_stream(config.device));
-        const py::gil_scoped_release no_gil;
+        const WithoutGil scope(config.device);
+        group->set_stream(scope.stream);
         return dp::ShardedRunner(std::move(config), std::move(group), dp::parse_layout(layout_name),
                                  in_lockstep);
       }))

@@ -1,4 +1,5 @@
-// Scores and their gradient. samedraw.scoring gives each array its type, length and device.
+// Scores and their gradient. The caller, samedraw.scoring, has already given each array the right
+// type, length and device.
 #include "dp/score.h"
 
 #include <pybind11/stl.h>
@@ -9,6 +10,7 @@
 namespace samedraw::python {
 namespace {
 
+// The memory of a tensor whose elements have `width` bytes, as an array of `T`.
 template <class T>
 std::span<T> span_of(py::handle tensor, std::size_t width = sizeof(T)) {
   const std::span<std::byte> bytes = bytes_of(tensor, width);
@@ -54,9 +56,8 @@ std::pair<Scores, int> score_blocks(const py::dict& runner_options, const py::li
       .kept_ends = span_of<const std::int64_t>(kept_ends)};
   const auto tokens = span_of<const std::int32_t>(token_ids);
   const SavedRows saved = saved_rows(stats, set_stats);
-  config.stream = current_stream(config.device);
-  const auto guard = select_device(config.device);
-  const py::gil_scoped_release no_gil;
+  const WithoutGil scope(config.device);
+  config.stream = scope.stream;
   if (group == nullptr) return {score(config, blocks.views, tokens, options, saved), 0};
   group->set_stream(config.stream);
   dp::ShardScores shard = dp::score(*group, config, blocks.views, columns, tokens, options, saved);
@@ -89,9 +90,8 @@ void write_gradient(const py::dict& runner_options, const py::list& tensors, int
                         .other_ids = span_of<const std::int32_t>(other_ids).data(),
                         .by_others = span_of<const float>(by_others).data(),
                         .by_others_total = span_of<const float>(by_others_total).data()};
-  config.stream = current_stream(config.device);
-  const auto guard = select_device(config.device);
-  const py::gil_scoped_release no_gil;
+  const WithoutGil scope(config.device);
+  config.stream = scope.stream;
   score_gradient(config, blocks.views, job);
 }
 
@@ -106,13 +106,6 @@ void bind_score(py::module_& module) {
              [](py::handle ids, const char* name) { return token_ids_from(ids, name); });
   module.def("score", score_blocks);
   module.def("score_gradient", write_gradient);
-  module.def(
-      "agree",
-      [](dp::Group& group, const char* call,
-         const std::vector<std::pair<std::string, std::string>>& values) {
-        dp::agree(group, call, values);
-      },
-      py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace samedraw::python

@@ -1,11 +1,13 @@
-// Sampling without a runner.
+// The calls that need no runner: `sample` and `derive_seed`.
 #include "samedraw/stateless.h"
 
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "bindings/module.h"
+#include "samedraw/seeds.h"
 
 namespace samedraw::python {
 namespace {
@@ -27,20 +29,17 @@ SampleOptions options_from(py::handle prompts, py::handle outputs, py::handle po
       options.positions.push_back(static_cast<std::uint32_t>(position));
     }
   }
-  if (!logprobs_width.is_none())
-    options.logprobs_width = int32_from(logprobs_width, "logprobs_width");
+  options.logprobs_width = optional_int32_from(logprobs_width, "logprobs_width");
   if (!failed_rows.is_none()) {
     const Name name{"failed_rows", "a dict from row numbers to messages"};
-    if (!py::hasattr(failed_rows, "items")) name.wrong_type(failed_rows);
-    for (const py::handle item : failed_rows.attr("items")()) {
-      const auto pair = item.cast<py::tuple>();
-      options.failed_rows[int32_from(pair[0], "each of failed_rows")] = text_from(pair[1], name);
-    }
+    for_each_item(failed_rows, name, [&](py::handle row, py::handle message) {
+      options.failed_rows[int32_from(row, "each of failed_rows")] = text_from(message, name);
+    });
   }
   return options;
 }
 
-// The arguments of a call that say where it runs, and its tensors there.
+// What both forms of `sample` take: the runner's options, and the tensors on its device.
 struct Call {
   Call(const py::dict& runner_options, py::handle given_logits, py::handle grammar_bitmask)
       : config(config_from(runner_options)),
@@ -49,9 +48,8 @@ struct Call {
 
   OutputHandle run(std::span<const SamplingParams* const> params, SampleOptions options) {
     options.grammar_bitmask = grammar.view;
-    config.stream = current_stream(config.device);
-    const auto guard = select_device(config.device);
-    const py::gil_scoped_release no_gil;
+    const WithoutGil scope(config.device);
+    config.stream = scope.stream;
     return sample(config, logits.view, params, options);
   }
 
@@ -74,7 +72,8 @@ void drop_placeholders(TokenIds& output) {
   if (std::ranges::count(output, -1) > 0) std::erase_if(output, [](int id) { return id < 0; });
 }
 
-// For an engine's batch, whose parameters come by field. It makes no Python object for a row.
+// For an engine's batch, whose parameters come as a list for each field. That saves making a
+// SamplingParams in Python for each row.
 OutputHandle sample_columns(const py::dict& runner_options, py::handle logits,
                             const py::dict& columns, const py::list& own, py::handle prompts,
                             py::handle outputs, py::handle positions, py::handle grammar_bitmask,
@@ -89,9 +88,24 @@ OutputHandle sample_columns(const py::dict& runner_options, py::handle logits,
   return call.run(each, std::move(options));
 }
 
+std::int64_t derive_seed_from(const py::tuple& given) {
+  const Name name{"each part of a seed", "a str or a 64-bit integer"};
+  std::deque<std::string> texts;
+  std::vector<SeedPart> parts;
+  for (const py::handle part : given) {
+    if (py::isinstance<py::str>(part)) {
+      parts.emplace_back(texts.emplace_back(text_from(part, name)));
+    } else {
+      parts.emplace_back(seed_from(part, name));
+    }
+  }
+  return derive_seed(parts);
+}
+
 }  // namespace
 
 void bind_stateless(py::module_& module) {
+  module.def("derive_seed", derive_seed_from);
   module.def("sample", sample_rows);
   module.def("sample_columns", sample_columns);
 }

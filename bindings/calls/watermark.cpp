@@ -1,4 +1,5 @@
-// Watermark. A misplaced key could be any argument, so no error here quotes a value.
+// Watermark. A caller may pass the secret key as the wrong argument, so no error here quotes a
+// value.
 #include "samedraw/watermark.h"
 
 #include <pybind11/stl.h>

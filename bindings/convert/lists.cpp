@@ -1,4 +1,5 @@
-// Builds samedraw.Lists. A step makes thousands of small objects, so this fills them directly.
+// Builds samedraw.Lists. A step makes thousands of small objects, so this uses Python's C API, and
+// fills a TokenLogprobs' slots without calling its __init__.
 #include <array>
 
 #include "bindings/module.h"

@@ -17,6 +17,7 @@ void read(py::handle value, Name name, TokenIds& out) { out = token_ids_from(val
 
 void read(py::handle value, Name name, TokenLists& out) { out = token_lists_from(value, name); }
 
+// A list of lists, or a matrix, has ids for each place. Any other list is for all places.
 void read(py::handle value, Name name, PromptTokenIds& out) {
   const auto dimensions = [](py::handle object) { return py::getattr(object, "ndim", py::none()); };
   const bool is_array = !dimensions(value).is_none();
@@ -32,11 +33,9 @@ void read(py::handle value, Name name, PromptTokenIds& out) {
 }
 
 void read(py::handle value, Name name, LogitBias& out) {
-  if (!py::hasattr(value, "items")) name.wrong_type(value);
-  for (const py::handle item : value.attr("items")()) {
-    const auto pair = item.cast<py::tuple>();
-    out[token_id_from(pair[0], name)] = float_from(pair[1], name);
-  }
+  for_each_item(value, name, [&](py::handle id, py::handle bias) {
+    out[token_id_from(id, name)] = float_from(bias, name);
+  });
 }
 
 void read(py::handle value, Name name, LogprobsMode& out) {
@@ -88,21 +87,19 @@ void read(py::handle value, Name name, LengthPenalty& out) {
 }
 
 void read(py::handle value, Name name, ThinkingParams& out) {
-  if (!py::hasattr(value, "items")) name.wrong_type(value);
-  for (const py::handle item : value.attr("items")()) {
-    const auto pair = item.cast<py::tuple>();
-    const std::string key = choice_from(pair[0], name);
+  for_each_item(value, name, [&](py::handle keyword, py::handle given) {
+    const std::string key = choice_from(keyword, name);
     bool known = false;
     for_each_thinking_field([&](const char* field, auto member) {
       if (key != field) return;
       known = true;
-      if (!pair[1].is_none()) read(pair[1], {field}, (out.*member).emplace());
+      if (!given.is_none()) read(given, {field}, (out.*member).emplace());
     });
     if (!known) {
-      name.refuse_value(concat("thinking_params cannot have ", brief(pair[0]), ": it must be ",
+      name.refuse_value(concat("thinking_params cannot have ", brief(keyword), ": it must be ",
                                describe_allowed(name.name)));
     }
-  }
+  });
 }
 
 void read(py::handle value, Name name, std::vector<LogitsProcessor>& out) {
@@ -168,6 +165,7 @@ py::object write(const std::optional<T>& value) {
   return value ? write(*value) : py::none();
 }
 
+// The name by which samedraw.fields knows each type.
 const char* kind(double /*type*/) { return "float"; }
 const char* kind(Int /*type*/) { return "int"; }
 const char* kind(Seed /*type*/) { return "int"; }
@@ -188,6 +186,7 @@ const char* kind(const std::optional<T>& /*type*/) {
   return kind(T{});
 }
 
+// Reads and writes one field of the table, which Python names at run time.
 struct Access {
   std::function<void(py::handle, SamplingParams&)> read;
   std::function<py::object(const SamplingParams&)> write;
@@ -261,11 +260,15 @@ std::vector<SamplingParams> params_from_columns(const py::dict& columns, const p
     if (!refusal) continue;
     failed_rows[static_cast<int>(row)] = *refusal;
     params = {};
-    if (fields.contains("logprobs")) {
-      set(access("logprobs"), fields["logprobs"]);
-    } else if (columns.contains("logprobs")) {
-      set(access("logprobs"), py::list(columns["logprobs"])[row]);
-    }
+    const auto keep_logprobs = [&] {
+      if (fields.contains("logprobs")) {
+        set(access("logprobs"), fields["logprobs"]);
+      } else if (columns.contains("logprobs")) {
+        set(access("logprobs"), py::list(columns["logprobs"])[row]);
+      }
+      params.validate();
+    };
+    if (refusal_of(keep_logprobs)) params = {};  // That may be the bad value.
   }
   return all;
 }

@@ -31,16 +31,9 @@ TokenIds ids_of(const IntArray& array, Name name, bool prompt) {
     return array.is_signed ? narrowed<T>(array, name, prompt)
                            : narrowed<std::make_unsigned_t<T>>(array, name, prompt);
   };
-  switch (array.width) {
-    case 1:
-      return as(std::int8_t{});
-    case 2:
-      return as(std::int16_t{});
-    case 4:
-      return as(std::int32_t{});
-    default:
-      return as(std::int64_t{});
-  }
+  if (array.width == 1) return as(std::int8_t{});
+  if (array.width == 2) return as(std::int16_t{});
+  return array.width == 4 ? as(std::int32_t{}) : as(std::int64_t{});
 }
 
 // Empty unless `value` offers one dimension of native integers through the buffer protocol.

@@ -10,7 +10,7 @@ std::int32_t token_id_from(py::handle value, Name name);
 TokenIds token_ids_from(py::handle value, Name name, bool prompt = false);
 // For an argument that is not a parameter.
 TokenIds token_ids_from(py::handle value, const char* name, bool prompt = false);
-// From a list of those, or from the rows of a matrix.
+// From a list of such lists, or from the rows of a matrix.
 TokenLists token_lists_from(py::handle value, Name name, bool prompt = false);
 
 }  // namespace samedraw::python

@@ -64,6 +64,10 @@ int int32_from(py::handle value, const char* name) {
   return static_cast<int>(result);
 }
 
+std::optional<int> optional_int32_from(py::handle value, const char* name) {
+  return value.is_none() ? std::nullopt : std::optional(int32_from(value, name));
+}
+
 double float_from(py::handle value, Name name) {
   if (is_bool(value)) name.wrong_type(value);
   const double result = PyFloat_AsDouble(plain_tensor(value, name.name).ptr());

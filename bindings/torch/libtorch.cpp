@@ -11,6 +11,7 @@
 namespace samedraw::python {
 namespace {
 
+// One of libtorch's stable C functions, which all return 0 on success.
 template <class... Arguments>
 class Function {
  public:
@@ -75,7 +76,8 @@ struct TensorOwner {
   void operator()(std::byte* /*data*/) const { std::ignore = torch->delete_tensor.succeeds(words); }
 };
 
-// The stable ABI's only way to give Python a tensor is as an operator's result.
+// The stable ABI can give Python a tensor only as an operator's result. So `tensor_over` leaves the
+// tensor here, and calls the operator samedraw::_next_result, which returns it.
 thread_local Handle next_result = nullptr;
 
 Handle new_words(Device device, std::int64_t count) {
@@ -115,7 +117,7 @@ struct Loan {
   DLManagedTensorVersioned managed{};
 };
 
-// The device guard cannot be asked, since FakeTensorMode leaves one that pretends to have a GPU.
+// Asks torch.cuda, and not torch's device guard: after FakeTensorMode that pretends to have a GPU.
 bool has_gpu(Device device) {
   static std::atomic<int> count = 0;
   if (device.kind == Device::Kind::cpu || !torch->cuda) return false;
@@ -152,6 +154,7 @@ py::object tensor_over(const Buffer& buffer, void* data, DLDataType type,
                        std::span<const std::int64_t> shape, Device device) {
   const std::array<std::int64_t, 2> strides = {shape.size() == 2 ? shape[1] : 1, 1};
   const auto* owner = std::get_deleter<TensorOwner>(buffer);
+  // Over torch's own memory the result is a view, which shares the storage. Other memory is lent.
   if (owner != nullptr && shape[0] * strides[0] > 0) {
     void* start = nullptr;
     torch->data_of(owner->words, &start);

@@ -29,8 +29,8 @@ inline bool operator==(DLDataType a, DLDataType b) {
 }
 inline int element_bytes(DLDataType type) { return type.bits * type.lanes / 8; }
 
-// It is valid until the tensor is changed, and its `byte_offset` is 0. Raises if DLPack cannot
-// describe the tensor.
+// The result is valid until the tensor is changed, and its `byte_offset` is 0. Raises if DLPack
+// cannot describe the tensor.
 DLTensor describe(py::handle tensor);
 
 // A contiguous tensor of one or two dimensions over part of `buffer`, which it keeps alive.
@@ -44,8 +44,19 @@ Buffer torch_memory(Device device, std::size_t bytes);
 ThreadPool torch_threads();
 // torch's current cudaStream_t. Null for the CPU, and for a GPU that torch does not have.
 void* current_stream(Device device);
-// Makes a GPU the current one while the result lives. The backend would do so itself, but only
-// torch can switch back without opening a context, and taking memory, on GPU 0.
+// Makes a GPU the current one while the result lives. The backend could do that itself, but in
+// switching back to GPU 0 it would open a context there, which takes memory. torch does not.
 std::shared_ptr<void> select_device(Device device);
+
+// The scope of a long call into the library: the GIL is released, and `device` is the current one.
+// Python objects must be dropped outside it.
+struct WithoutGil {
+  explicit WithoutGil(Device device)
+      : stream(current_stream(device)), selected(select_device(device)) {}
+
+  void* stream;  // torch's current one, which the call must work on
+  std::shared_ptr<void> selected;
+  py::gil_scoped_release released;
+};
 
 }  // namespace samedraw::python

@@ -7,7 +7,7 @@
 
 namespace samedraw::python {
 
-// Keeps the tensors' storages alive, even if a processor gives the tensors others.
+// Keeps the tensors' storages alive, even if a processor points the tensors at other ones.
 class PinnedStorages {
  public:
   // A null handle stands for a tensor that the step does not have.
@@ -26,7 +26,7 @@ class PinnedStorages {
   };
 
   std::array<Pinned, 3> pinned_;
-  const PinnedStorages* outer_;  // A processor may step another runner.
+  const PinnedStorages* outer_;  // the step whose processor started this one, if any
 };
 
 }  // namespace samedraw::python

@@ -19,7 +19,8 @@ py::object all_to_all_of(py::handle group, bool in_pieces) {
   return group.attr(py::hasattr(group, since_2_13) ? since_2_13 : "alltoall_base");
 }
 
-// It calls only compiled functions, so that no signal handler runs between two transfers.
+// A transfer runs no Python bytecode, only compiled functions. So no signal handler, such as that
+// of Ctrl-C, can run between two transfers of one call.
 class PythonCollective final : public dp::SplitCollective {
  public:
   PythonCollective(py::handle group, Device device)
@@ -82,7 +83,8 @@ class PythonCollective final : public dp::SplitCollective {
   py::object all_to_all_;
   py::object options_;
   py::object cat_;
-  // Gloo's thread would need the GIL to drop its tensors, which aborts a process that is exiting.
+  // Kept so that Gloo's thread does not drop the last reference to its tensors. That needs the GIL,
+  // and taking it aborts a process that is exiting.
   py::object last_work_;
 };
 

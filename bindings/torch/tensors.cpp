@@ -14,7 +14,8 @@ std::string text_of(py::handle tensor, const char* attribute) {
   return py::str(tensor.attr(attribute));
 }
 
-// A method with no arguments that is called in every step.
+// Calls a method that has no arguments. It interns the name once, since every step makes such
+// calls.
 class Method {
  public:
   explicit Method(const char* name) : name_(PyUnicode_InternFromString(name)) {}
@@ -34,7 +35,7 @@ bool is_negated(py::handle tensor) {
   return is_neg(tensor).is(py::handle(Py_True));
 }
 
-// How many elements lie from the first to the end of the last.
+// How many elements of its storage a tensor spans, gaps included.
 std::int64_t extent_of(const DLTensor& tensor) {
   std::int64_t last = 0;
   for (int i = 0; i < tensor.ndim; ++i) {
@@ -66,6 +67,7 @@ std::optional<DLTensor> in_own_memory(py::handle tensor) {
 
 Held<DLTensor> held(py::object tensor) { return {describe(tensor), std::move(tensor)}; }
 
+// `tensor`, or the tensor inside it if it is a wrapper. Raises if its values are in no memory.
 Held<DLTensor> readable(py::handle tensor, const char* name) {
   if (const std::optional<DLTensor> found = in_own_memory(tensor))
     return {*found, py::reinterpret_borrow<py::object>(tensor)};
@@ -95,7 +97,8 @@ Held<DLTensor> matrix_from(py::handle object, const char* name, Device device) {
   return matrix;
 }
 
-// The matrix itself if each of its rows is a plain array of its own, or all are one; else a copy.
+// The library reads each row as a plain array, so this copies a matrix whose rows have gaps or
+// partly overlap. One row that is expanded to many needs no copy.
 Held<DLTensor> with_plain_rows(Held<DLTensor> matrix) {
   const std::int64_t* shape = matrix.view.shape;
   const std::int64_t* strides = matrix.view.strides;

@@ -24,10 +24,10 @@ Held<IntMatrix> ints_from(py::handle object, const char* name, Device device, bo
 
 bool is_tensor(py::handle object);
 py::object storage_of(py::handle tensor);
-// Of a storage's or a tensor's first byte, as a Python int.
+// The address of a storage's or a tensor's first byte, as a Python int.
 py::object address_of(py::handle storage);
 // A tensor whose values are in its own memory: `object`, or the one that it wraps, as a replicated
-// DTensor does. Raises, naming the type, if there is none. What is no tensor is returned as it is.
+// DTensor does. Raises, naming the type, if there is none. Any other object is returned as it is.
 py::object plain_tensor(py::handle object, const char* name);
 
 // Integers of any width in the host's memory. `width` and `stride` are in bytes.

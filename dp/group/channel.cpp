@@ -8,10 +8,11 @@ namespace {
 
 constexpr std::size_t aligned(std::size_t bytes) { return (bytes + 15) / 16 * 16; }
 
-// How a payload crosses in host memory: its data if that is the host's, then its host bytes. This
-// message follows the header in the frame if it fits, and otherwise takes a second transfer.
+// How a payload travels. Its "message" is all of it that is in host memory: its data, unless that
+// is on a GPU, and then its host bytes. The message follows the header in the frame if it fits, and
+// otherwise takes a second transfer. Data on a GPU takes a transfer of its own.
 struct Route {
-  std::size_t host_at;
+  std::size_t host_at;  // where the host bytes start in the message
   std::size_t message_bytes;
   std::size_t device_bytes;
   std::size_t start_in_frame;
@@ -57,7 +58,7 @@ Bytes write_frames(const Bytes& header, std::span<const std::shared_ptr<const Pa
   return frames;
 }
 
-// What the frames had no room for. Ranks that get the same payload share one copy.
+// By rank, what this rank sends after the frames. Ranks that get the same payload share one copy.
 class Overflow {
  public:
   Overflow(std::span<const std::shared_ptr<const Payload>> payloads, std::size_t header_bytes,
@@ -90,6 +91,9 @@ struct Frames {
   std::vector<Sizes> sizes;
   std::vector<Route> routes;
   std::uint64_t needs = 0;
+  // By rank, what this rank receives after the frames.
+  std::vector<std::size_t> host_bytes;
+  std::vector<std::size_t> device_bytes;
 
   Frames(const std::byte* frames, const GroupOptions& options) {
     for (int rank = 0; rank < options.host->size(); ++rank) {
@@ -110,7 +114,31 @@ struct Frames {
     for (const Route& route : routes) {
       if ((route.needs() & ~needs) != 0)
         refuse<CorruptDataError>("a header announces bytes that no rank will send");
+      host_bytes.push_back(route.in_frame() ? 0 : route.message_bytes);
+      device_bytes.push_back(route.device_bytes);
     }
+  }
+
+  // Finds each rank's payload in what the round's transfers brought: the frames themselves, the
+  // messages that did not fit in them, and the data on a GPU.
+  [[nodiscard]] std::vector<Payload> payloads(const Buffer& frames, const Buffer& messages,
+                                              const Buffer& data, bool on_host) const {
+    std::vector<Payload> all(routes.size());
+    std::byte* next_message = messages.get();
+    std::byte* next_data = data.get();
+    for (std::size_t from = 0; from < all.size(); ++from) {
+      const Route& route = routes[from];
+      const Buffer message =
+          route.in_frame()
+              ? Buffer(frames, frames.get() + from * kFrameBytes + route.start_in_frame)
+              : Buffer(messages, next_message);
+      const std::byte* host = message.get() + route.host_at;
+      all[from] = {Bytes(host, host + sizes[from].host),
+                   on_host ? message : Buffer(data, next_data), sizes[from].data};
+      next_message += host_bytes[from];
+      next_data += device_bytes[from];
+    }
+    return all;
   }
 };
 
@@ -166,13 +194,8 @@ Buffer Channel::transfer(bool on_device, std::span<const ByteSpan> sends,
 }
 
 Buffer Channel::all_to_all(std::span<const ByteSpan> sends,
-                           std::span<const std::size_t> received_bytes) {
-  return transfer(!backend()->on_host(), sends, received_bytes);
-}
-
-void Channel::all_to_all(std::span<const ByteSpan> sends, std::byte* received,
-                         std::span<const std::size_t> received_bytes) {
-  transfer(!backend()->on_host(), sends, received_bytes, received);
+                           std::span<const std::size_t> received_bytes, std::byte* received) {
+  return transfer(!backend()->on_host(), sends, received_bytes, received);
 }
 
 Buffer Channel::swap_frames(const Bytes& frames) {
@@ -193,31 +216,22 @@ void Channel::explain(const Disagreement& found, std::span<const Claim> claims) 
       found.claim < claims.size() ? claims[found.claim] : Claim{"a further claim", ""};
   if (!found.shortened()) disagree(claim.name, found.first, found.rank, found.other);
   const std::vector<Payload> whole = exchange("the cause of a refusal", [&](Round& round) {
-    if (rank() != 0 && rank() != found.rank) return;
-    Writer writer;
-    writer.text(claim.value);
-    round.send_to_all({std::move(writer).bytes()});
+    if (rank() == 0 || rank() == found.rank) round.send_to_all({encode(claim.value)});
   });
-  const auto value = [&](int from) {
-    return Reader(whole[from].host, "a claim").text("its length");
-  };
+  const auto value = [&](int from) { return decode<std::string>(whole[from].host, "a claim"); };
   disagree(claim.name, value(0), found.rank, value(found.rank));
 }
 
-std::vector<Payload> Channel::exchange(std::string_view call,
-                                       const std::function<void(Round&)>& prepare) {
-  check_in_touch();
-  const bool on_host = backend()->on_host();
-  Round round(size());
+Header Channel::prepare_round(Round& round, std::string_view call,
+                              const std::function<void(Round&)>& prepare) {
   Header header{options_.version};
   try {
     round.agree("the call", std::string(call));
-    round.agree("the device", on_host ? "cpu" : "cuda");
+    round.agree("the device", backend()->on_host() ? "cpu" : "cuda");
     prepare(round);
     for (const auto& payload : round.payloads_) {
       const Sizes sizes = sizes_of(payload);
-      check_range<LimitError>("the bytes sent to one rank",
-                              static_cast<long long>(std::max(sizes.host, sizes.data)), 0,
+      check_range<LimitError>("the bytes sent to one rank", std::max(sizes.host, sizes.data), 0,
                               static_cast<long long>(options_.max_message_bytes));
     }
     for (const Claim& claim : round.claims_) header.claims.push_back(claim.value);
@@ -230,7 +244,15 @@ std::vector<Payload> Channel::exchange(std::string_view call,
     abandon("the call was interrupted", Status::failed);
     throw;
   }
-  const Bytes written = write_header(header);
+  return header;
+}
+
+std::vector<Payload> Channel::exchange(std::string_view call,
+                                       const std::function<void(Round&)>& prepare) {
+  check_in_touch();
+  const bool on_host = backend()->on_host();
+  Round round(size());
+  const Bytes written = write_header(prepare_round(round, call, prepare));
   const Buffer received = swap_frames(write_frames(written, round.payloads_, on_host));
   const Frames frames = [&] {
     try {
@@ -244,37 +266,13 @@ std::vector<Payload> Channel::exchange(std::string_view call,
   if (const auto found = compare_headers(frames.headers)) explain(*found, round.claims_);
 
   const Overflow overflow(round.payloads_, written.size(), on_host);
-  std::vector<std::size_t> host_bytes;
-  std::vector<std::size_t> device_bytes;
-  for (const Route& route : frames.routes) {
-    host_bytes.push_back(route.in_frame() ? 0 : route.message_bytes);
-    device_bytes.push_back(route.device_bytes);
-  }
   Buffer messages;
   Buffer data;
-  if ((frames.needs & Sizes::kHostTransfer) != 0) {
-    messages = transfer(false, overflow.host, host_bytes);
-  }
-  if ((frames.needs & Sizes::kDeviceTransfer) != 0 && !on_host) {
-    data = transfer(true, overflow.device, device_bytes);
-  }
-
-  std::vector<Payload> payloads(size());
-  std::byte* next_message = messages.get();
-  std::byte* next_data = data.get();
-  for (int from = 0; from < size(); ++from) {
-    const Route& route = frames.routes[from];
-    const Buffer message =
-        route.in_frame()
-            ? Buffer(received, received.get() + from * kFrameBytes + route.start_in_frame)
-            : Buffer(messages, next_message);
-    const std::byte* host = message.get() + route.host_at;
-    payloads[from] = {Bytes(host, host + frames.sizes[from].host),
-                      on_host ? message : Buffer(data, next_data), frames.sizes[from].data};
-    next_message += host_bytes[from];
-    next_data += device_bytes[from];
-  }
-  return payloads;
+  if ((frames.needs & Sizes::kHostTransfer) != 0)
+    messages = transfer(/*on_device=*/false, overflow.host, frames.host_bytes);
+  if ((frames.needs & Sizes::kDeviceTransfer) != 0 && !on_host)
+    data = transfer(/*on_device=*/true, overflow.device, frames.device_bytes);
+  return frames.payloads(received, messages, data, on_host);
 }
 
 }  // namespace samedraw::dp

@@ -15,11 +15,10 @@ class Channel {
   // fit in their frames, and one for a GPU's memory. It never waits for the GPU.
   std::vector<Payload> exchange(std::string_view call, const std::function<void(Round&)>& prepare);
 
-  // Moves the backend's memory, in sizes that every rank knows.
-  Buffer all_to_all(std::span<const ByteSpan> sends, std::span<const std::size_t> received_bytes);
-  // The same into given memory, which a graph can capture.
-  void all_to_all(std::span<const ByteSpan> sends, std::byte* received,
-                  std::span<const std::size_t> received_bytes);
+  // Moves the backend's memory, in sizes that every rank knows. Returns a new buffer with what
+  // came, unless the caller gives `received`, as it must when a graph captures the call.
+  Buffer all_to_all(std::span<const ByteSpan> sends, std::span<const std::size_t> received_bytes,
+                    std::byte* received = nullptr);
   // From now on a transfer may come with no round before it: see `Transfer::sizes_unchecked`.
   void allow_unchecked_sizes() { sizes_unchecked_ = true; }
 
@@ -40,7 +39,12 @@ class Channel {
 
   Buffer transfer(bool on_device, std::span<const ByteSpan> sends,
                   std::span<const std::size_t> received_bytes, std::byte* received = nullptr);
+  // Runs `prepare`, and returns this rank's header. If `prepare` throws, the header has the error.
+  Header prepare_round(Round& round, std::string_view call,
+                       const std::function<void(Round&)>& prepare);
   Buffer swap_frames(const Bytes& frames);
+  // Throws the error for a disagreement. If the headers cut the values short, another round first
+  // fetches them whole.
   [[noreturn]] void explain(const Disagreement& found, std::span<const Claim> claims);
 
   GroupOptions options_;
@@ -48,7 +52,7 @@ class Channel {
   void* stream_ = nullptr;
   bool sizes_unchecked_ = false;
   Traffic traffic_;
-  std::string failure_;
+  std::string failure_;  // why the group can no longer be used, if so
 };
 
 }  // namespace samedraw::dp

@@ -24,6 +24,8 @@ std::string shortened(std::string_view text, std::size_t most) {
                 digest(std::as_bytes(std::span(text))), ")");
 }
 
+// Throws the first rank's error, if any has one. It names that rank, unless all have the same
+// error.
 void check_statuses(std::span<const Header> headers) {
   const auto failed = std::find_if(headers.begin(), headers.end(), [](const Header& header) {
     return header.status != Status::ready;

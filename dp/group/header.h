@@ -30,7 +30,8 @@ struct Header {
   std::vector<std::string> claims = {};
 };
 
-// The rest: the sizes of the receiver's payload, and which transfers the sender needs next.
+// Follows the header in a frame: the sizes of the two parts of the receiver's `Payload`, and which
+// further transfers the sender needs for any of its payloads.
 struct Sizes {
   std::uint64_t host = 0;
   std::uint64_t data = 0;
@@ -52,12 +53,12 @@ struct Disagreement {
   std::string_view first;
   std::string_view other;
 
-  // Whether the headers may hide where the two differ.
+  // Whether both values were cut to fit the headers, which may then not show where they differ.
   [[nodiscard]] bool shortened() const;
 };
 
-// Every rank has the same headers, and so gets the same answer. Throws unless all have one version
-// and are ready.
+// Takes the header of each rank. Throws if their versions differ or one has an error. Every rank
+// compares the same headers, and so reaches the same result.
 std::optional<Disagreement> compare_headers(std::span<const Header> headers);
 
 // Throws the error for a disagreement. Of long values it shows the part around the first
@@ -69,5 +70,13 @@ std::optional<Disagreement> compare_headers(std::span<const Header> headers);
 std::uint64_t hash_of(ByteSpan bytes, std::uint64_t hash = 0xcbf29ce484222325);
 // Sixteen hex digits that stand for the bytes.
 std::string digest(ByteSpan bytes);
+
+// An array as a claim: its length, and its digest if the host can read it.
+template <class T>
+std::string describe_array(std::span<const T> values, bool on_device = false) {
+  if (values.empty()) return "none";
+  if (on_device) return concat(values.size(), " on the device");
+  return concat(values.size(), " with digest ", digest(std::as_bytes(values)));
+}
 
 }  // namespace samedraw::dp

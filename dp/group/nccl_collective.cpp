@@ -10,9 +10,9 @@ void check(ncclResult_t result) {
   }
 }
 
-// Between GPUs of one process, earlier releases write straight into the receiver's buffer. That
-// comes from a memory pool, which no other GPU may access. Later ones do so only if it is
-// registered.
+// Between GPUs of one process, NCCL before 2.23 writes straight into the receiver's buffer. Ours
+// come from a memory pool, which no other GPU may access. Later releases write straight into a
+// buffer only if it was registered with them.
 void check_version() {
   constexpr int kOldest = 22300;  // not NCCL_VERSION(2, 23, 0), which old headers encode otherwise
   int version = 0;

@@ -28,7 +28,18 @@ void check_rows(const RankStep& step, std::optional<int> stride) {
   }
 }
 
-// Logits processors stay behind, so their requests count as refused.
+ReceivedStep with_sparse_masks(const RankStep& step) {
+  ReceivedStep sparse{step};
+  const IntMatrix bitmask = std::exchange(sparse.grammar_bitmask, {});
+  for (std::int64_t row = 0; row < bitmask.rows; ++row) {
+    const std::span words(bitmask.row(row), bitmask.columns);
+    if (std::ranges::any_of(words, [](std::int32_t word) { return word != -1; }))
+      sparse.masks[row].assign(words.begin(), words.end());
+  }
+  return sparse;
+}
+
+// A logits processor cannot be sent to another rank, so its request is refused.
 void refuse_processors(RankStep& step, OnError on_error) {
   std::erase_if(step.added, [&](const NewRequest& request) {
     if (request.params.logits_processors.empty()) return false;
@@ -40,19 +51,20 @@ void refuse_processors(RankStep& step, OnError on_error) {
   });
 }
 
-// What each rank tells every other, so that all can see when the rank that samples will find
-// nothing wrong, and need not wait for its answer. That holds if nothing arrives, and the ids that
-// the ranks step or remove are exactly those that the runner holds.
+// A few numbers about a rank's step, which every rank gets. From all ranks' outlines, each can tell
+// when the sampling rank will find nothing wrong, and need not wait for its answer. That holds if
+// no request is new, all drafts are in the vocabulary, and the ids that the ranks step or remove
+// are exactly those that the runner holds.
 struct Outline {
   std::uint64_t id_balance = 0;  // the sum of the hashes of those ids, less that of the runner's
-  std::uint64_t arrivals = 0;
+  std::uint64_t new_requests = 0;
   std::uint64_t highest_draft = 0;
-  std::uint64_t words_per_row = 0;
-  std::uint64_t vocab_size = 0;  // from the rank that samples
+  std::uint64_t words_per_row = 0;  // of the grammar bitmask
+  std::uint64_t vocab_size = 0;     // from the rank that samples
 
-  static Outline of(const ReceivedStep& step, Runner* runner) {
-    Outline own{.arrivals = step.added.size() + step.refused.size(),
-                .words_per_row = step.words_per_row};
+  static Outline of(const RankStep& step, Runner* runner) {
+    Outline own{.new_requests = step.added.size() + step.refused.size(),
+                .words_per_row = static_cast<std::uint64_t>(step.grammar_bitmask.columns)};
     const auto hash = [](std::string_view id) { return seed_for_request(0, id); };
     for (const OwnedReqId& id : step.req_ids) own.id_balance += id ? hash(*id) : 0;
     for (const std::string& id : step.removed) own.id_balance += hash(id);
@@ -63,7 +75,7 @@ struct Outline {
     if (runner == nullptr) return own;
     const LockedRunner locked(*runner);
     own.vocab_size = locked.config().vocab_size;
-    for (const std::string_view id : locked.ids()) own.id_balance -= hash(id);
+    for (const std::string_view id : locked.requests().ids()) own.id_balance -= hash(id);
     return own;
   }
 };
@@ -71,7 +83,7 @@ struct Outline {
 bool cannot_fail(std::span<const Outline> outlines, std::uint64_t vocab_size) {
   std::uint64_t balance = 0;
   for (const Outline& outline : outlines) {
-    if (outline.arrivals > 0 || outline.highest_draft >= vocab_size) return false;
+    if (outline.new_requests > 0 || outline.highest_draft >= vocab_size) return false;
     balance += outline.id_balance;
   }
   return balance == 0;
@@ -87,7 +99,7 @@ void check_widths(std::span<const Outline> outlines, int vocab_size) {
   }
 }
 
-// Adds a rank's rows. Those of a request that has failed are idle.
+// Adds a rank's rows to the batch. The rows of a request that has failed become idle ones.
 void add_rows(MergedBatch& batch, const ReceivedStep& step, const RequestErrors& errors) {
   std::vector<OwnedReqId>& own = batch.req_ids_per_rank.emplace_back(step.req_ids);
   for (std::size_t i = 0; i < own.size(); ++i) {
@@ -143,16 +155,16 @@ std::optional<MergedBatch> gather_requests(Group& group, Runner* runner, const R
         if (stride) check_range<LimitError>("stride", *stride, 0, kMaxRows / group.size());
         check_rows(step, stride);
         round.agree("dst", dst);
-        round.agree("stride", stride ? std::to_string(*stride) : "none");
+        round.agree("stride", stride);
         round.agree("on_error", on_error == OnError::fail ? "'fail'" : "'raise'");
         if (samples && runner == nullptr) refuse("gather_requests needs a runner on dst");
-        ReceivedStep& own = steps[group.rank()] = ReceivedStep(step);
+        ReceivedStep& own = steps[group.rank()] = with_sparse_masks(step);
         if (!samples) refuse_processors(own, on_error);
         Writer writer;
-        writer.fixed(Outline::of(own, samples ? runner : nullptr));
+        writer.fixed(Outline::of(step, samples ? runner : nullptr));
         round.send_to_all({writer.bytes()});
         if (samples) return;
-        write_step(writer, own);
+        write_value(writer, own);
         round.send(dst, {std::move(writer).bytes()});
       });
   std::vector<Outline> outlines;
@@ -168,9 +180,8 @@ std::optional<MergedBatch> gather_requests(Group& group, Runner* runner, const R
     if (!samples) return;
     for (int rank = 0; rank < group.size(); ++rank) {
       if (rank == dst) continue;
-      const std::string subject = concat("the step from rank ", rank);
-      Reader reader(ByteSpan(payloads[rank].host).subspan(sizeof(Outline)), subject);
-      steps[rank] = read_step(reader);
+      steps[rank] = decode<ReceivedStep>(ByteSpan(payloads[rank].host).subspan(sizeof(Outline)),
+                                         concat("the step from rank ", rank));
     }
     LockedRunner locked(*runner);
     MergedChanges changes(locked, steps, on_error);

@@ -3,11 +3,22 @@
 #include "runner/checks.h"
 
 namespace samedraw::dp {
+namespace {
+
+// Throws the same kind of error with another message.
+[[noreturn]] void rethrow_with(const std::exception& error, const std::string& message) {
+  if (dynamic_cast<const std::invalid_argument*>(&error) != nullptr)
+    refuse_as(error_type_of(error), message);
+  throw std::runtime_error(escape_nuls(message));
+}
+
+}  // namespace
 
 MergedChanges::MergedChanges(LockedRunner& runner, std::span<const ReceivedStep> steps,
                              OnError on_error)
     : runner_(runner), on_error_(on_error), errors_(steps.size()) {
-  for (const auto phase : {&MergedChanges::remove, &MergedChanges::add, &MergedChanges::list}) {
+  for (const auto phase :
+       {&MergedChanges::remove, &MergedChanges::add, &MergedChanges::check_entries}) {
     for (std::size_t rank = 0; rank < steps.size(); ++rank) (this->*phase)(rank, steps[rank]);
   }
 }
@@ -16,7 +27,7 @@ void MergedChanges::remove(std::size_t rank, const RankStep& step) {
   for (const std::string& id : step.removed) {
     attempt(rank, id, [&] {
       if (!contains(id)) refuse_unknown(id);
-      changed_[id] = false;
+      is_present_[id] = false;
       removed_.push_back(id);
     });
   }
@@ -32,24 +43,22 @@ void MergedChanges::add(std::size_t rank, const RankStep& step) {
   }
   for (const NewRequest& request : step.added) {
     const std::string& id = request.req_id;
-    errors_[rank].erase(id);  // An arrival starts afresh, whatever became of an earlier one.
+    errors_[rank].erase(id);  // An error of an earlier request with this id no longer counts.
     attempt(rank, id, [&] {
-      const auto size = runner_.size() - std::ssize(removed_) + arrivals_;
+      const auto size = runner_.requests().size() - std::ssize(removed_) + num_added_;
       check_new(id, contains(id), static_cast<int>(size), runner_.config());
       try {
         runner_.build(id, request.prompt_token_ids, request.params, request.output_token_ids);
-      } catch (const std::invalid_argument& error) {
-        refuse_as(error_type_of(error), cannot_add(id, error.what()));
       } catch (const std::exception& error) {
-        throw std::runtime_error(escape_nuls(cannot_add(id, error.what())));
+        rethrow_with(error, cannot_add(id, error.what()));
       }
-      changed_[id] = true;
-      ++arrivals_;
+      is_present_[id] = true;
+      ++num_added_;
     });
   }
 }
 
-void MergedChanges::list(std::size_t rank, const RankStep& step) {
+void MergedChanges::check_entries(std::size_t rank, const RankStep& step) {
   for (std::size_t i = 0; i < step.req_ids.size(); ++i) {
     const OwnedReqId& id = step.req_ids[i];
     if (!id || errors_[rank].contains(*id)) continue;
@@ -67,20 +76,15 @@ void MergedChanges::attempt(std::size_t rank, std::string_view id,
   try {
     work();
   } catch (const std::exception& error) {
-    if (on_error_ == OnError::fail) {
-      errors_[rank].emplace(id, error.what());
-      return;
-    }
-    const std::string message = concat("in the requests of rank ", rank, ": ", error.what());
-    if (dynamic_cast<const std::invalid_argument*>(&error) == nullptr)
-      throw std::runtime_error(message);
-    refuse_as(error_type_of(error), message);
+    if (on_error_ == OnError::raise)
+      rethrow_with(error, concat("in the requests of rank ", rank, ": ", error.what()));
+    errors_[rank].emplace(id, error.what());
   }
 }
 
 bool MergedChanges::contains(std::string_view id) const {
-  const auto found = changed_.find(id);
-  return found == changed_.end() ? runner_.contains(id) : found->second;
+  const auto found = is_present_.find(id);
+  return found == is_present_.end() ? runner_.requests().contains(id) : found->second;
 }
 
 }  // namespace samedraw::dp

@@ -24,8 +24,7 @@ std::vector<Payload> CallAgreement::agree_in_round(std::string_view call,
   return group_.channel().exchange(call, [&](Round& round) {
     check_in_step();
     round.agree("which ShardedRunner is called", "number " + std::to_string(runner_number_));
-    if (lockstep_)
-      round.agree("the calls so far, since the ranks have drifted apart", std::to_string(digest_));
+    if (lockstep_) round.agree("the calls so far, since the ranks have drifted apart", digest_);
     check(round);
   });
 }

@@ -8,8 +8,8 @@ namespace samedraw::dp {
 
 class CallAgreement {
  public:
-  // Throws if this rank cannot make the call, and states what the ranks must agree on. It must not
-  // change a request, unless its caller undoes that when the call fails.
+  // Checks one call. It throws if this rank cannot make the call, and gives the round the values
+  // that the ranks must agree on. It must not change a request, unless a failed call undoes that.
   using Check = std::function<void(Round&)>;
 
   // `runner_number` tells this runner from others on the group.
@@ -26,7 +26,7 @@ class CallAgreement {
   void commit(const std::function<void()>& work);
 
   void add_to_digest(std::string_view text);
-  // Of the calls that had no round.
+  // A hash of all calls so far that had no round.
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
 
  private:

@@ -1,5 +1,5 @@
-// Which rank samples each request. Ranks that make the same calls reach the
-// same answers.
+// Which rank owns each request, and so samples its whole rows. Ranks that make the same calls reach
+// the same answers.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ class Owners {
  public:
   explicit Owners(int ranks) : loads_(ranks) {}
 
-  // It goes to the lowest of the ranks with the fewest requests.
+  // The request goes to the first of the ranks that own the fewest.
   void add(std::string_view id) {
     const std::scoped_lock lock(mutex_);
     const auto least = std::ranges::min_element(loads_);
@@ -58,7 +58,7 @@ class Owners {
 
   mutable std::mutex mutex_;
   Map owners_;
-  std::vector<int> loads_;
+  std::vector<int> loads_;  // how many requests each rank owns
 };
 
 }  // namespace samedraw::dp

@@ -44,7 +44,8 @@ Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view re
   writer.number(rows);
   Payload payload{std::move(writer).bytes()};
   LockedRunner locked(runner);
-  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
+  const std::vector<Cells> arrays =
+      cells_of(locked.request(req_id).prompt_job({.rows = rows}, start));
   payload.data = backend.allocate(bytes_of(arrays));
   for (const Cells& cells : arrays) {
     backend.copy(payload.data.get() + payload.data_bytes, cells.start, cells.bytes);
@@ -56,11 +57,12 @@ Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view re
 void unpack_prompt_scores(Runner& runner, std::string_view req_id, int start,
                           const Payload& payload) {
   LockedRunner locked(runner);
-  const int prompt_length = locked.slot_of(req_id).prompt_length;
+  const int prompt_length = locked.request(req_id).slot().prompt_length;
   Reader reader(payload.host, "the owner's chunk of prompt scores");
   if (start < 0 || start > prompt_length) reader.reject("it is outside the prompt");
   const int rows = reader.number("its number of rows", 0, prompt_length - start);
-  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
+  const std::vector<Cells> arrays =
+      cells_of(locked.request(req_id).prompt_job({.rows = rows}, start));
   if (bytes_of(arrays) != payload.data_bytes) reader.reject("its size is wrong");
   const std::byte* next = payload.data.get();
   for (const Cells& cells : arrays) {

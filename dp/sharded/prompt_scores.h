@@ -7,9 +7,11 @@
 
 namespace samedraw::dp {
 
-// After `Runner::score_prompt` of `rows` rows from `start`. `backend` is the group's.
+// Copies the scores that `Runner::score_prompt` has just written for `rows` rows from `start`.
+// `backend` is the group's.
 Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view req_id, int start,
                            std::int64_t rows);
+// Writes them to the same place in this rank's copy of the request.
 void unpack_prompt_scores(Runner& runner, std::string_view req_id, int start,
                           const Payload& payload);
 

@@ -4,7 +4,6 @@
 
 #include "dp/group/channel.h"
 #include "runner/checks.h"
-#include "samedraw/runner.h"
 
 namespace samedraw::dp {
 namespace {
@@ -17,21 +16,11 @@ Copy one_row(std::byte* to, const void* from, std::size_t bytes) {
 
 }  // namespace
 
-Layout parse_layout(std::string_view name) {
-  const auto* found = std::find(kLayoutNames.begin(), kLayoutNames.end(), name);
-  if (found == kLayoutNames.end()) {
-    refuse("layout must be one of ", join(kLayoutNames), ", got '", name, "'");
-  }
-  return static_cast<Layout>(found - kLayoutNames.begin());
-}
-
 TakenRows::TakenRows(Backend& backend, const IntMatrix& matrix, const RowNumbers& rows) {
-  if (matrix.rows == 0 || rows.empty()) return;
-  matrix_ = {nullptr, std::ssize(rows), matrix.columns, matrix.columns};
-  if (matrix.data == nullptr || matrix.columns <= 0) return;
+  if (matrix.data == nullptr || rows.empty()) return;
   const std::size_t bytes = 4 * matrix.columns;
   buffer_ = backend.allocate(bytes * rows.size());
-  matrix_.data = reinterpret_cast<const std::int32_t*>(buffer_.get());
+  matrix_ = {as<std::int32_t>(buffer_), std::ssize(rows), matrix.columns, matrix.columns};
   std::vector<Copy> copies(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
     copies[i] = one_row(buffer_.get() + i * bytes, matrix.row(rows[i]), bytes);

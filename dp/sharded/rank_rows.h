@@ -8,7 +8,7 @@ namespace samedraw::dp {
 
 using RowNumbers = std::vector<std::int64_t>;
 
-// A copy of some rows of a matrix, which may be absent.
+// A copy of some rows of a checked matrix. The copy of an absent matrix is absent too.
 class TakenRows {
  public:
   TakenRows() = default;
@@ -21,15 +21,15 @@ class TakenRows {
   IntMatrix matrix_;
 };
 
-// Checks a rank's logits in `Layout::vocab`, and has the round agree on their form.
+// Checks a rank's logits in `Layout::vocab`, and has the ranks agree on their width and dtype.
 void check_slice(const Group& group, Round& round, const RankLogits& slice, int vocab_size);
 
 // For `Layout::vocab`: one all-to-all turns each rank's columns of some rows into whole rows on the
-// ranks that own them. Padding columns are not sent. It can also carry a message from each rank to
-// all.
+// ranks that own them. Padding columns are not sent. The same all-to-all can carry a message of
+// `message_bytes` from each rank to all, which saves a collective.
 class VocabExchange {
  public:
-  // Packs `slice`. `rows_of` is by rank.
+  // Copies from `slice` what this rank will send. `rows_of[r]` are the rows that rank r gets.
   VocabExchange(Group& group, const RankLogits& slice, int vocab_size,
                 std::span<const RowNumbers> rows_of, std::size_t message_bytes = 0);
 
@@ -39,6 +39,7 @@ class VocabExchange {
   void run(const std::byte* message = nullptr, std::byte* received = nullptr);
 
  private:
+  // The size of a rank's part of one row, without padding.
   [[nodiscard]] std::size_t row_bytes(int rank) const;
 
   Group& group_;

@@ -1,7 +1,6 @@
 #include "dp/sharded/sharded_batch.h"
 
 #include "runner/checks.h"
-#include "runner/outputs/manifest.h"
 
 namespace samedraw::dp {
 
@@ -34,7 +33,7 @@ ShardedBatch::ShardedBatch(const Group& group, Layout layout, const Owners& all_
   for (std::size_t i = 0; i < req_ids.size(); ++i) {
     const ReqId& id = req_ids[i];
     const int drafts = draft_counts[i];
-    if (id && layout == Layout::vocab) plans_[i] = shard_plan_for(runner.slot_of(*id));
+    if (id && layout == Layout::vocab) plans_[i] = shard_plan_for(runner.request(*id).slot());
     if (id && plans_[i].method == ShardMethod::owner) {
       const int owner = owners[i] = all_owners.of(*id);
       ++requests_of[owner];
@@ -55,7 +54,7 @@ ShardedBatch::ShardedBatch(const Group& group, Layout layout, const Owners& all_
 
 void ShardedBatch::prepare(LockedRunner& runner, const std::vector<ReqId>& req_ids,
                            const PrepareOptions& options, bool flat_top_n, bool for_graphs) {
-  whole = runner.prepare(req_ids, options, flat_top_n);
+  whole = runner.stepper().prepare(req_ids, options, flat_top_n);
   capturable = for_graphs && !moves_rows() && whole->manifest->shape.top == 0;
   messages = StepMessages(*this, plans_);
   if (capturable)
@@ -63,12 +62,13 @@ void ShardedBatch::prepare(LockedRunner& runner, const std::vector<ReqId>& req_i
   if (requests_of[rank_] > 0 || (capturable && layout == Layout::replicated)) pick_own(runner);
 }
 
-// With replicated logits the part has every entry, so that the logits need no copy.
+// With replicated logits, other ranks' entries stay in the part as idle rows, so that the logits
+// need no copy.
 void ShardedBatch::pick_own(LockedRunner& runner) {
   const bool in_place = layout == Layout::replicated;
   std::vector<bool> owned(owners.size());
   for (std::size_t i = 0; i < owners.size(); ++i) owned[i] = owners[i] == rank_;
-  own = runner.part_of(*whole, owned, in_place);
+  own = runner.part_stepper().part_of(*whole, owned, in_place);
   int next = 0;
   for (std::size_t i = 0; i < owners.size(); ++i) {
     if (!owned[i] && !in_place) continue;
@@ -80,6 +80,16 @@ void ShardedBatch::pick_own(LockedRunner& runner) {
 bool ShardedBatch::moves_rows() const {
   return layout == Layout::vocab &&
          std::ranges::any_of(requests_of, [](std::size_t count) { return count > 0; });
+}
+
+Logits ShardedBatch::whole_logits(const RankLogits& logits) const {
+  static constexpr float kUnread = 0;
+  return {&kUnread, logits.dtype, rows, 0};
+}
+
+RunOptions ShardedBatch::whole_options(RunOptions options) const {
+  if (layout == Layout::rows) options.grammar_bitmask = {};
+  return options;
 }
 
 void ShardedBatch::agree(Round& round) const {
@@ -106,7 +116,7 @@ void ShardedBatch::check_run(const Group& group, Round& round, const RankLogits&
            owners.size());
   }
   agree(round);
-  round.agree("commit", options.commit ? "true" : "false");
+  round.agree("commit", options.commit);
 }
 
 }  // namespace samedraw::dp

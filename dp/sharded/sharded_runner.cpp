@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "dp/group/channel.h"
-#include "dp/request_wire.h"
 #include "dp/sharded/call_agreement.h"
 #include "dp/sharded/prompt_scores.h"
 #include "dp/sharded/sharded_start.h"
@@ -15,10 +14,6 @@ namespace samedraw::dp {
 namespace {
 
 std::string quoted(std::string_view id) { return concat("'", id, "'"); }
-
-std::string counted(std::span<const std::int32_t> ids) {
-  return concat(ids.size(), " ids with digest ", digest(std::as_bytes(ids)));
-}
 
 std::string digest_of_appended(const std::vector<ReqId>& req_ids, const IntMatrix& token_ids,
                                const std::int32_t* counts) {
@@ -40,20 +35,24 @@ struct ShardedRunner::State {
         lockstep(in_lockstep),
         runner(start_runner(*group, std::move(config), layout, lockstep, shared)) {}
 
-  // Agrees on a call about one request. Every rank then does `work`, and gets any rank's error.
-  void on_all(std::string_view call, std::string_view req_id, const CallAgreement::Check& check,
-              const std::function<void(std::span<const Payload>)>& work) {
-    const std::vector<Payload> payloads = calls.agree(call, [&](Round& round) {
+  // `CallAgreement::agree` for a call about one request, which must be there.
+  std::vector<Payload> agree_on(std::string_view call, std::string_view req_id,
+                                const CallAgreement::Check& check) {
+    return calls.agree(call, [&](Round& round) {
       if (!owners.contains(req_id)) refuse_unknown(req_id);
       round.agree("req_id", quoted(req_id));
-      check(round);
+      if (check) check(round);
     });
-    calls.agree("the end of a call", [&](Round& /*round*/) { work(payloads); });
   }
 
-  // Agrees on a call about one request, and brings its whole rows to its owner if there are
-  // `logits`. The owner alone does `work`, and every rank gets what that gave, or its error.
-  Payload on_owner(std::string_view call, std::string_view req_id, const RankLogits* logits,
+  // Every rank does `work`. If it throws on one rank, it throws on all, except in lockstep.
+  void on_all(const std::function<void()>& work) {
+    calls.agree("the end of a call", [&](Round& /*round*/) { work(); });
+  }
+
+  // Agrees on a call about one request, and brings its whole rows to its owner. The owner alone
+  // does `work` on them, and every rank gets what that returned or threw.
+  Payload on_owner(std::string_view call, std::string_view req_id, const RankLogits& logits,
                    int start, const std::function<Payload(const Logits&)>& work) const {
     int owner = 0;
     std::optional<VocabExchange> exchange;
@@ -61,24 +60,20 @@ struct ShardedRunner::State {
       owner = owners.of(req_id);
       round.agree("req_id", quoted(req_id));
       round.agree("start", start);
-      if (logits == nullptr || layout != Layout::vocab) return;
-      check_range("the number of rows of logits", logits->rows, 0, runner.config().max_model_len);
-      round.agree("the number of rows of logits", logits->rows);
-      check_slice(*group, round, *logits, runner.config().vocab_size);
+      if (layout != Layout::vocab) return;
+      check_range("the number of rows of logits", logits.rows, 0, runner.config().max_model_len);
+      round.agree("the number of rows of logits", logits.rows);
+      check_slice(*group, round, logits, runner.config().vocab_size);
       std::vector<RowNumbers> rows_of(group->size());
-      RowNumbers& rows = rows_of[owner] = RowNumbers(logits->rows);
+      RowNumbers& rows = rows_of[owner] = RowNumbers(logits.rows);
       std::iota(rows.begin(), rows.end(), 0);
-      exchange.emplace(*group, *logits, runner.config().vocab_size, rows_of);
+      exchange.emplace(*group, logits, runner.config().vocab_size, rows_of);
     });
     if (exchange) exchange->run();
-    const RankLogits given = logits == nullptr ? RankLogits{} : *logits;
-    std::vector<Payload> payloads =
-        group->channel().exchange("the end of a call", [&](Round& round) {
-          if (owner == group->rank())
-            round.send_to_all(
-                work(exchange ? exchange->logits() : static_cast<const Logits&>(given)));
-        });
-    return std::move(payloads[owner]);
+    const auto finish = [&](Round& round) {
+      if (owner == group->rank()) round.send_to_all(work(exchange ? exchange->logits() : logits));
+    };
+    return std::move(group->channel().exchange("the end of a call", finish)[owner]);
   }
 
   // `get_batch` is called within the round that checks the step.
@@ -101,7 +96,7 @@ struct ShardedRunner::State {
   Layout layout;
   bool lockstep;
   SharedStart shared;
-  std::uint64_t arrivals = 0;
+  std::uint64_t num_added = 0;
   Runner runner;
   Owners owners{group->size()};
   CallAgreement calls{*group, lockstep, shared.number};
@@ -126,18 +121,17 @@ void ShardedRunner::add_request(std::string_view req_id,
   // Where the caller gives no seed, the ranks derive the same new one.
   SamplingParams seeded = params;
   if (!given_seed(config(), params, req_id))
-    seeded.seed = derive_seed(state_->shared.entropy, state_->arrivals);
+    seeded.seed = derive_seed(state_->shared.entropy, state_->num_added);
+  // The request is added inside the round, so that all ranks hear if one has no memory for it.
   bool added = false;
   try {
     state_->calls.agree("add_request", [&](Round& round) {
       check_new(req_id, contains(req_id), size(), config());
-      Writer written;
-      write_params(written, params);
       round.agree("req_id", quoted(req_id));
-      round.agree("prompt_token_ids", counted(prompt_token_ids));
-      round.agree("params", "digest " + digest(written.bytes()));
-      round.agree("output_token_ids", counted(output_token_ids));
-      round.agree("position", position ? std::to_string(*position) : "none");
+      round.agree("prompt_token_ids", describe_array(prompt_token_ids));
+      round.agree("params", "digest " + digest(encode(params)));
+      round.agree("output_token_ids", describe_array(output_token_ids));
+      round.agree("position", position);
       state_->runner.add_request(req_id, prompt_token_ids, seeded, output_token_ids, position);
       added = true;
     });
@@ -146,46 +140,42 @@ void ShardedRunner::add_request(std::string_view req_id,
     throw;
   }
   state_->owners.add(req_id);
-  ++state_->arrivals;
+  ++state_->num_added;
 }
 
 void ShardedRunner::remove_request(std::string_view req_id) {
-  state_->calls.agree("remove_request", [&](Round& round) {
-    if (!contains(req_id)) refuse_unknown(req_id);
-    round.agree("req_id", quoted(req_id));
-  });
+  state_->agree_on("remove_request", req_id, {});
   state_->runner.remove_request(req_id);
   state_->owners.remove(req_id);
 }
 
 void ShardedRunner::fail_request(std::string_view req_id, std::string_view message) {
   const auto offer = [&](Round& round) {
-    if (owner(req_id) != state_->group->rank()) return;
-    Writer writer;
-    writer.text(message);
-    round.send_to_all({std::move(writer).bytes()});
+    if (owner(req_id) == state_->group->rank()) round.send_to_all({encode(message)});
   };
-  state_->on_all("fail_request", req_id, offer, [&](std::span<const Payload> offers) {
-    if (!offers.empty())
-      message = Reader(offers[owner(req_id)].host, "the owner's message").text("its length");
-    state_->runner.fail_request(req_id, message);
+  const std::vector<Payload> offers = state_->agree_on("fail_request", req_id, offer);
+  state_->on_all([&] {
+    if (state_->lockstep) return state_->runner.fail_request(req_id, message);
+    state_->runner.fail_request(
+        req_id, decode<std::string>(offers[owner(req_id)].host, "the owner's message"));
   });
 }
 
 Output ShardedRunner::step(const std::vector<ReqId>& req_ids, const RankLogits& logits,
                            const RunOptions& run, const PrepareOptions& prepare) {
   return state_->step(
-      "step", [&] { return state_->stepper.prepare(req_ids, prepare, true); }, logits, run);
+      "step", [&] { return state_->stepper.prepare(req_ids, prepare, /*for_step=*/true); }, logits,
+      run);
 }
 
 std::shared_ptr<const ShardedBatch> ShardedRunner::prepare(const std::vector<ReqId>& req_ids,
                                                            const PrepareOptions& options) {
   std::shared_ptr<const ShardedBatch> batch;
   state_->calls.agree("prepare", [&](Round& round) {
-    batch = state_->stepper.prepare(req_ids, options, false);
+    batch = state_->stepper.prepare(req_ids, options, /*for_step=*/false);
     batch->agree(round);
   });
-  state_->stepper.stage(*batch, state_->calls.digest());
+  state_->stepper.upload_for_replay(*batch, state_->calls.digest());
   return batch;
 }
 
@@ -207,15 +197,15 @@ void ShardedRunner::append(const std::vector<ReqId>& req_ids, const IntMatrix& t
 }
 
 void ShardedRunner::truncate(std::string_view req_id, int output_len) {
-  state_->on_all(
-      "truncate", req_id, [&](Round& round) { round.agree("output_len", output_len); },
-      [&](std::span<const Payload> /*offers*/) { state_->runner.truncate(req_id, output_len); });
+  state_->agree_on("truncate", req_id,
+                   [&](Round& round) { round.agree("output_len", output_len); });
+  state_->on_all([&] { state_->runner.truncate(req_id, output_len); });
 }
 
 void ShardedRunner::score_prompt(std::string_view req_id, const RankLogits& logits, int start) {
   Runner& runner = state_->runner;
   const Payload scores =
-      state_->on_owner("score_prompt", req_id, &logits, start, [&](const Logits& rows) {
+      state_->on_owner("score_prompt", req_id, logits, start, [&](const Logits& rows) {
         runner.score_prompt(req_id, rows, start);
         return pack_prompt_scores(runner, *state_->group->backend(), req_id, start, rows.rows);
       });
@@ -225,22 +215,13 @@ void ShardedRunner::score_prompt(std::string_view req_id, const RankLogits& logi
 
 std::vector<TracedStage> ShardedRunner::trace(std::string_view req_id, const RankLogits& logits,
                                               const IntMatrix& grammar_bitmask) {
-  const Bytes bytes = state_
-                          ->on_owner("trace", req_id, &logits, 0,
-                                     [&](const Logits& row) {
-                                       Writer answer;
-                                       for (const TracedStage& traced :
-                                            state_->runner.trace(req_id, row, grammar_bitmask)) {
-                                         answer.number(static_cast<std::uint64_t>(traced.stage));
-                                         answer.array<float>(traced.logits);
-                                       }
-                                       return Payload{std::move(answer).bytes()};
-                                     })
-                          .host;
-  std::vector<TracedStage> stages;
-  for (Reader reader(bytes, "the owner's trace"); !reader.rest().empty();) {
-    stages.push_back({static_cast<Stage>(reader.number("a stage", 0, kNumStages - 1)),
-                      reader.array<float>("the length of a row")});
+  const Payload traces = state_->on_owner("trace", req_id, logits, 0, [&](const Logits& row) {
+    return Payload{encode(state_->runner.trace(req_id, row, grammar_bitmask))};
+  });
+  auto stages = decode<std::vector<TracedStage>>(traces.host, "the owner's trace");
+  for (const TracedStage& traced : stages) {
+    if (static_cast<int>(traced.stage) >= kNumStages)
+      refuse<CorruptDataError>("the owner's trace is damaged: it has an unknown stage");
   }
   return stages;
 }

@@ -3,25 +3,26 @@
 #include <atomic>
 
 #include "dp/group/channel.h"
-#include "dp/request_wire.h"
+#include "runner/checks.h"
 #include "runner/requests/request_seed.h"
 #include "sampling/row/philox.h"
 
 namespace samedraw::dp {
 namespace {
 
-// All but the keys, which must stay out of errors.
+// A watermark's settings as text. Errors quote this, so it leaves out the keys.
 std::string settings_of(const std::optional<Watermark>& watermark) {
   if (!watermark) return "none";
   const std::optional<int> history = watermark->max_history;
-  return concat(
-      kWatermarkSchemeNames.at(static_cast<std::size_t>(watermark->scheme)), " with context_width ",
-      watermark->context_width, history ? concat(", max_history ", *history) : "",
-      watermark->search_prompt ? ", search_prompt" : "",
-      watermark->second_key ? ", a second_key" : "",
-      watermark->alpha ? concat(", alpha ", *watermark->alpha) : "",
-      watermark->max_probability < 1 ? concat(", max_probability ", watermark->max_probability)
-                                     : "");
+  return concat(kWatermarkSchemeNames.at(static_cast<std::size_t>(watermark->scheme)),
+                " with context_width ", watermark->context_width,
+                history ? concat(", max_history ", *history) : "",
+                watermark->search_prompt ? ", search_prompt" : "",
+                watermark->second_key ? ", a second_key" : "",
+                watermark->alpha ? concat(", alpha ", exact_text(*watermark->alpha)) : "",
+                watermark->max_probability < 1
+                    ? concat(", max_probability ", exact_text(watermark->max_probability))
+                    : "");
 }
 
 // Lets ranks compare their keys without sending them.
@@ -37,10 +38,10 @@ void agree_on(Round& round, const RunnerConfig& config, Layout layout) {
   round.agree("vocab_size", config.vocab_size);
   round.agree("max_num_reqs", config.max_num_reqs);
   round.agree("max_model_len", config.max_model_len);
-  round.agree("memory_limit", std::to_string(config.memory_limit));
+  round.agree("memory_limit", config.memory_limit);
   round.agree("the watermark", settings_of(config.watermark));
   round.agree("on_nan", config.on_nan == OnNan::fail ? "'fail'" : "'mask'");
-  round.agree("stop", config.stop ? "true" : "false");
+  round.agree("stop", config.stop);
   for (const auto& [name, ids] : {std::pair("eos_token_ids", &config.eos_token_ids),
                                   std::pair("think_start_ids", &config.think_start_ids),
                                   std::pair("think_end_ids", &config.think_end_ids),
@@ -50,6 +51,14 @@ void agree_on(Round& round, const RunnerConfig& config, Layout layout) {
 }
 
 }  // namespace
+
+Layout parse_layout(std::string_view name) {
+  const auto* found = std::find(kLayoutNames.begin(), kLayoutNames.end(), name);
+  if (found == kLayoutNames.end()) {
+    refuse("layout must be one of ", join(kLayoutNames), ", got '", name, "'");
+  }
+  return static_cast<Layout>(found - kLayoutNames.begin());
+}
 
 Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool lockstep,
                     SharedStart& shared) {
@@ -63,25 +72,20 @@ Runner start_runner(Group& group, RunnerConfig config, Layout layout, bool locks
                  group.backend()->device().name());
         }
         agree_on(round, config, layout);
-        round.agree("lockstep", lockstep ? "true" : "false");
+        round.agree("lockstep", lockstep);
         config.stream = group.stream();
         if (group.rank() != 0) return;
-        Writer writer;
         runner.emplace(config);
-        writer.number(config.seed ? 1 : 0);
-        writer.fixed(config.seed ? *config.seed : fresh_seed());
-        writer.fixed(++made);
-        writer.fixed(fingerprint_of(config.watermark));
-        round.send_to_all({std::move(writer).bytes()});
+        round.send_to_all({encode(
+            SharedStart{config.seed, ++made, fresh_seed(), fingerprint_of(config.watermark)})});
       });
   group.channel().exchange("the end of ShardedRunner", [&](Round& /*round*/) {
-    Reader reader(payloads[0].host, "the seed from rank 0");
-    const bool seeded = reader.flag("whether there is one");
-    shared.entropy = reader.fixed<std::uint64_t>();
-    config.seed = seeded ? std::optional(shared.entropy) : std::nullopt;
-    shared.number = reader.fixed<std::int64_t>();
-    if (reader.fixed<std::uint64_t>() != fingerprint_of(config.watermark))
+    shared = decode<SharedStart>(payloads[0].host, "the seed from rank 0");
+    if (config.seed && !shared.seed)
+      refuse("it has a seed, but rank 0 has none: all ranks use rank 0's seed, so give it there");
+    if (shared.key_fingerprint != fingerprint_of(config.watermark))
       refuse("its watermark's key differs from rank 0's");
+    config.seed = shared.seed;
     if (!runner) runner.emplace(config);
   });
   return std::move(runner).value();  // NOLINT(bugprone-unchecked-optional-access): set above

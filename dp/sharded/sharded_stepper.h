@@ -15,8 +15,9 @@ class ShardedStepper {
   // With `for_step` the batch is run at once, and no graph captures it.
   std::shared_ptr<const ShardedBatch> prepare(const std::vector<ReqId>& req_ids,
                                               const PrepareOptions& options, bool for_step);
-  // Uploads a batch for a graph's next replay. `calls` is the digest that its messages carry.
-  void stage(const ShardedBatch& batch, std::uint64_t calls);
+  // Uploads a batch for a graph's next replay. `calls` is `CallAgreement::digest`, which the step's
+  // messages carry.
+  void upload_for_replay(const ShardedBatch& batch, std::uint64_t calls);
 
   // Makes every check that `run` depends on. No request changes.
   void check_run(Round& round, const ShardedBatch& batch, const RankLogits& logits,
@@ -29,10 +30,9 @@ class ShardedStepper {
  private:
   class Run;
 
-  // Takes memory for the batch, or finds that which a graph of it uses.
+  // Memory for a `StepMemory`. A batch that a graph may capture gets it at a fixed address.
   Buffer memory_for(Backend& backend, const ShardedBatch& batch, int width);
-  void upload(Backend& backend, const StepMessages& messages, const StepMemory& memory,
-              std::uint64_t calls) const;
+  // Refuses a batch that the graph which writes `out` cannot be replayed with.
   void check_replay(const ShardedBatch& batch, const Output& out) const;
 
   Group& group_;
@@ -42,7 +42,8 @@ class ShardedStepper {
   Runner& runner_;
   // For batches that a graph may capture, by size. None is moved or freed.
   std::map<std::size_t, Buffer> fixed_memory_;
-  // In `Layout::rows`, each rank's requests and rows in the run that was captured with an output.
+  // In `Layout::rows`, a graph fixes how many requests and rows each rank has. This keeps those
+  // numbers for each captured output.
   using Shares = std::vector<std::pair<std::size_t, std::size_t>>;
   static Shares shares_of(const ShardedBatch& batch);
   std::map<const std::byte*, Shares> captured_shares_;

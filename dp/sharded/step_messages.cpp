@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "dp/sharded/sharded_batch.h"
-#include "runner/outputs/manifest.h"
 #include "sampling/jobs/columns.h"
 #include "sampling/row/row.h"
 #include "sampling/support/block_layout.h"
@@ -17,7 +16,7 @@ constexpr std::size_t kCheckBytes = 8;
 
 constexpr std::size_t in_words(std::size_t bytes) { return (bytes + 7) / 8 * 8; }
 
-// Of one row.
+// The size of one row's results in its owner's second message.
 std::int64_t result_bytes(const TableShape& shape, const ReportOptions& report, int vocab_size) {
   const Place next = Place{}.after(1, report, vocab_size, shape.columns);
   std::int64_t bytes = kChoiceBytes;
@@ -30,8 +29,9 @@ std::int64_t result_bytes(const TableShape& shape, const ReportOptions& report, 
 
 }  // namespace
 
-// A second message has the sums of the requests that are sampled from shards and a check of each
-// other request, and then the results of those that its sender owns.
+// The first message has a summary of each row that is sampled from shards. The second starts alike
+// on all ranks: it has the sums of those rows, and a checksum of the state of each request that has
+// an owner. It ends with the results of the requests that its sender owns.
 StepMessages::StepMessages(const ShardedBatch& batch, std::span<const ShardPlan> plans)
     : entries(plans.size()) {
   const Manifest& manifest = *batch.whole->manifest;
@@ -90,7 +90,7 @@ StepMemory::StepMemory(const ShardedBatch& batch, int rank, int width, std::byte
   const auto& [all_entries, first_bytes, second_bytes] = batch.messages;
   const std::size_t ranks = second_bytes.size();
   const std::size_t shard_rows = batch.layout == Layout::vocab ? batch.rows : 0;
-  const Manifest none;
+  const Manifest none(0, 0);
   const Manifest& own = batch.own ? *batch.own->manifest : none;
   block.place(entries, all_entries.size());
   block.place(first_starts, ranks);
@@ -104,6 +104,25 @@ StepMemory::StepMemory(const ShardedBatch& batch, int rank, int width, std::byte
   block.place(decisions, shard_rows);
   block.place(tile_max, shard_rows * tile_stride);
   bytes = block.bytes();
+}
+
+void StepMemory::upload(Backend& backend, const StepMessages& messages, std::uint64_t calls) const {
+  // The first three arrays are filled in a copy on the host, and go in one upload.
+  auto* start = reinterpret_cast<std::byte*>(entries);
+  Bytes copy(first_sent - start);
+  const auto in_copy = [&]<class T>(T* array) {
+    return reinterpret_cast<T*>(copy.data() + (reinterpret_cast<std::byte*>(array) - start));
+  };
+  std::ranges::copy(messages.entries, in_copy(entries));
+  const std::vector<std::size_t>& second = messages.second_bytes;
+  for (std::size_t rank = 0; rank < second.size(); ++rank)
+    in_copy(first_starts)[rank] = static_cast<std::int64_t>(rank * messages.first_bytes);
+  std::exclusive_scan(second.begin(), second.end(), in_copy(second_starts), std::size_t{0});
+  backend.upload(start, copy.data(), copy.size());
+
+  const MessageHead head{calls, 0};
+  if (messages.first_bytes > 0) backend.upload(first_sent, &head, sizeof head);
+  backend.upload(second_sent, &head, sizeof head);
 }
 
 }  // namespace samedraw::dp

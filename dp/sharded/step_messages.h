@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "samedraw/backend.h"
 #include "sampling/jobs/shard_job.h"
 
 namespace samedraw::dp {
@@ -15,12 +16,13 @@ struct StepMessages {
   // `plans` are by entry.
   StepMessages(const ShardedBatch& batch, std::span<const ShardPlan> plans);
 
-  // Gives the messages the sizes that suit any batch of this shape, in which no rank owns more than
-  // `most_owned` requests.
+  // Grows the messages to fit any batch of this shape in which no rank owns more than `most_owned`
+  // requests. A graph needs that, since its transfers have fixed sizes.
   void make_room_for_any(const ShardedBatch& batch, int most_owned);
 
   std::vector<ShardEntry> entries;
-  // The bytes of each message, or 0 if it is not sent. The second's are by rank.
+  // The size of each message, or 0 if it is not sent. The second's depends on the rank that sends
+  // it.
   std::size_t first_bytes = 0;
   std::vector<std::size_t> second_bytes;
 };
@@ -43,8 +45,11 @@ struct StepMemory {
   int tile_stride;
   std::size_t bytes;
 
-  // With a null `base` it only measures. `width` is at least that of this rank's shard.
+  // With a null `base` it only works out `bytes`. This rank's shard has at most `width` columns.
   StepMemory(const ShardedBatch& batch, int rank, int width, std::byte* base);
+
+  // Uploads the entries, where each rank's messages start, and the heads of this rank's messages.
+  void upload(Backend& backend, const StepMessages& messages, std::uint64_t calls) const;
 };
 
 }  // namespace samedraw::dp

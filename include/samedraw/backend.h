@@ -41,17 +41,17 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual Device device() const = 0;
-  // Whether the host can read the backend's memory as it stands.
+  // Whether the host can read the backend's memory directly.
   [[nodiscard]] virtual bool on_host() const { return device().kind == Device::Kind::cpu; }
-  // The cudaStream_t for later calls, which are ordered after those on the previous one.
+  // The cudaStream_t for later calls. They are ordered after the calls on the previous stream.
   virtual void set_stream(void* /*stream*/) {}
   // Whether calls are being captured in a graph. Then only `run` is allowed.
   [[nodiscard]] virtual bool capturing() const { return false; }
 
   virtual Buffer allocate(std::size_t bytes) = 0;
-  // A buffer over memory that was just taken from an `Allocator`, for `record_use` to protect.
+  // Wraps memory that was just taken from an `Allocator`, so that `record_use` works on it too.
   virtual Buffer adopt(Buffer memory) { return memory; }
-  // The buffer that `adopt` was given for this one, or else this one.
+  // Undoes `adopt`. A buffer that was not adopted is returned as it is.
   [[nodiscard]] virtual Buffer original(const Buffer& buffer) const { return buffer; }
   // `from` may be reused as soon as this returns.
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
@@ -63,8 +63,8 @@ class Backend {
                               std::size_t bytes) {
     download(to, from, bytes);
   }
-  // Events that together cover the work so far, and the caller's own on the backend's stream, such
-  // as a graph's replays. Any thread may call this.
+  // Events that together come after all work so far. That includes what the caller has queued on
+  // the backend's stream, such as a graph's replays. Any thread may call this.
   virtual std::vector<Event> events_so_far() { return {}; }
   // Orders later calls after `event`, which may be that of any backend on the device.
   virtual void wait_for(const Event& /*event*/) {}
@@ -88,15 +88,15 @@ class Backend {
 
   // Grows the scratch memory if it must. Captured launches stay valid.
   virtual void reserve(const ScratchNeeds& needs) = 0;
-  // Takes all the scratch memory that any job could need, even where `reserve` would leave that to
+  // Takes now all the scratch memory that any job could need. `reserve` may leave the allocation to
   // the first job.
   virtual void reserve_most(int vocab_size);
-  // Keeps only enough for `needs`, where that saves much and can be done now.
+  // Frees scratch memory beyond `needs`, if that saves much and can be done now.
   virtual void shrink(const ScratchNeeds& /*needs*/) noexcept {}
   // Where a GPU's scratch memory comes from. By default it is `allocate`.
   virtual void set_scratch_allocator(const Allocator& /*allocator*/) {}
   [[nodiscard]] virtual std::size_t scratch_bytes() const = 0;
-  // Gives up the scratch memory, and all else that only further jobs would use.
+  // Frees the scratch memory, and anything else that is kept only for further jobs.
   virtual void trim() noexcept {}
 
   virtual void run(const StepJob& job) = 0;

@@ -25,8 +25,8 @@ struct RunnerConfig {
   int max_num_reqs = 256;
   Device device = {};
   TokenIds eos_token_ids = {};
-  // With it, a request that brings no seed gets `seed_for_request`. Without it, such a request gets
-  // a new seed each time that it is added.
+  // If this is set, a request with no seed of its own gets `seed_for_request`. If not, such a
+  // request gets a new seed each time that it is added.
   std::optional<std::uint64_t> seed = {};
   // False leaves stopping to the engine: only an error ends a request.
   bool stop = true;
@@ -47,7 +47,7 @@ struct RunnerConfig {
   // The bytes that one request may hold: its parameters, its history, its prompt's scores and one
   // row of results. `add_request` refuses more, and a history that grows past it fails.
   std::size_t memory_limit = kDefaultMemoryLimit;
-  // Marks every request that is not greedy, unless its `watermark` is false.
+  // Applies to every request that is not greedy, unless its `watermark` is false.
   std::optional<Watermark> watermark = {};
   OnNan on_nan = OnNan::fail;
 

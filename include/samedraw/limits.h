@@ -24,7 +24,7 @@ inline constexpr std::size_t kDefaultMemoryLimit = std::size_t{1} << 30;
 inline constexpr std::int32_t kIgnoredToken = -100;
 // Fills a list of named or kept tokens up to the length of the other rows' lists.
 inline constexpr std::int32_t kPaddingToken = -1;
-// The same in the table of a prompt's scores, where `Lists` leaves it out.
+// Fills a list of named tokens in the table of a prompt's scores. `Lists` leaves these out.
 inline constexpr std::int32_t kAbsentToken = -2;
 
 }  // namespace samedraw

@@ -29,16 +29,17 @@ struct Manifest;
 struct PaddedCopy;
 std::shared_ptr<PaddedCopy> padded_copy_for(const Manifest* manifest);
 
-// Copies share the memory. Later steps leave it alone, unless they are given it as `out`.
+// Copies of an `Output` share its memory. A later step writes that memory only if it is given the
+// output as `out`.
 struct Output {
   std::shared_ptr<Backend> backend;
   Buffer buffer;
   std::shared_ptr<const Manifest> manifest;
-  // The event after which the device has written all of it. Null if that is not known, as when a
-  // graph writes it.
+  // The event after which the device has written all results. Null if that is not known, as when a
+  // graph writes them.
   Event ready = {};
-  // Set if a graph's replays write this output: the most drafts for each request that they can read
-  // from a tensor.
+  // Set if a captured graph writes this output. It is how many drafts of each request the graph can
+  // read from `RunOptions::draft_token_ids`.
   std::optional<std::int64_t> captured_drafts = {};
   // Holds the copy that `table` builds. Null if it needs none.
   std::shared_ptr<PaddedCopy> padded_copy = padded_copy_for(manifest.get());
@@ -46,8 +47,8 @@ struct Output {
   [[nodiscard]] Outcomes outcomes() const;
   // The sizes of the arrays of `stored_table`.
   [[nodiscard]] const TableShape& shape() const;
-  // Has every request's top n in its columns. If one was stored flat (see
-  // `PrepareOptions::flat_top_n`), this builds a padded copy of them, and waits for the device.
+  // The results by row, with every request's top n in `ids` and `values`. If a top n was stored
+  // flat (see `PrepareOptions::flat_top_n`), this builds a padded copy, and waits for the device.
   [[nodiscard]] Table table() const;
   // The table as the step wrote it, where such a top n is in the flat arrays.
   [[nodiscard]] Table stored_table() const;
@@ -60,14 +61,14 @@ struct Output {
   [[nodiscard]] KeptLists kept_lists() const;
   // Copies the results to `memory`, which then holds them. This uses the backend.
   void move_to(Buffer memory);
-  // A copy to read after a graph that writes this output was replayed on the cudaStream_t `stream`.
-  // By itself an output knows only the streams that its runner was given.
+  // The same output, whose reads also wait for the work queued so far on the cudaStream_t `stream`.
+  // Use it after replaying a graph on a stream that the runner was never given.
   [[nodiscard]] Output as_of(void* stream) const;
 
   // To be called once the backend has queued all that writes the buffer.
   void record_ready() noexcept;
-  // Work that reads the results on the device goes between these two. The first orders `reader`
-  // after their step. The second keeps their memory from being reused or overwritten before `done`.
+  // Work that reads the results on the device goes between these two. `begin_read` orders `reader`
+  // after the step. `end_read` keeps the memory from being reused or overwritten before `done`.
   void begin_read(Backend& reader) const;
   void end_read(const Event& done) const noexcept;
 };

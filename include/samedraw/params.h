@@ -40,7 +40,8 @@ struct LengthPenalty {
   bool operator==(const LengthPenalty&) const = default;
 };
 
-// The tokens to report at the scored places of a prompt. Only one of the two members may have any.
+// The tokens whose logprobs are reported at each scored position of a prompt: one list for all
+// positions, or a list for each. One of the two members must be empty.
 struct PromptTokenIds {
   // NOLINTBEGIN(*-explicit-*): a list of either kind can be assigned to the parameter
   PromptTokenIds() = default;
@@ -61,7 +62,7 @@ using LogitsProcessor =
     std::function<void(std::span<const std::int32_t> prompt_token_ids,
                        std::span<const std::int32_t> output_token_ids, std::span<float> row)>;
 
-// Filters that are left out follow, in the default order.
+// The order in which filters apply. Those that are left out follow, in the default order.
 using FilterOrder = std::vector<Stage>;
 
 // clang-format off
@@ -87,7 +88,8 @@ using FilterOrder = std::vector<Stage>;
   X(double, top_h)
 // clang-format on
 
-// The temperature and filters of an open think block. A field that is not set is the request's own.
+// The temperature and filters inside a think block. A field that is not set keeps the request's
+// value.
 struct ThinkingParams {
 #define SAMEDRAW_MEMBER(type, name) std::optional<type> name = {};
   SAMEDRAW_THINKING_PARAMS(SAMEDRAW_MEMBER)
@@ -154,7 +156,7 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(TokenIds, logprob_token_ids, {}, any_value(), \
     "Reports the logprobs of these tokens.") \
   X(LogprobsMode, logprobs_mode, LogprobsMode::raw_logprobs, any_value(), \
-    "The stage that reported values come from.") \
+    "The distribution that reported values come from.") \
   X(std::optional<Int>, prompt_logprobs, {}, at_least(-1), \
     "Like logprobs, for the prompt's tokens.") \
   X(Int, prompt_logprob_start, 0, at_least(0), \
@@ -172,7 +174,7 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(std::optional<Int>, max_kept_tokens, {}, at_least(1), \
     "Cuts a reported set to its first so many tokens, and flags it. By default none is cut.") \
   X(bool, return_entropy, false, any_value(), \
-    "Reports the entropy, in nats, of the stage that logprobs_mode names.") \
+    "Reports the entropy, in nats, of the distribution that logprobs_mode names.") \
   X(std::vector<LogitsProcessor>, logits_processors, {}, any_value(), \
     "Functions (prompt ids, output ids, fp32 row) -> row that run after the built-in edits.") \
   X(std::optional<Int>, penalty_last_n, {}, at_least(-1), \

@@ -17,17 +17,19 @@ namespace samedraw {
 using ReqId = std::optional<std::string_view>;
 
 struct PrepareOptions {
-  // By entry of `req_ids`, one of the two: the drafts, or how many `RunOptions` will bring.
-  // A request with d drafts has d + 1 rows of logits.
+  // For drafts, give one of these two, with an element for each entry of `req_ids`: the drafts
+  // themselves, or how many of them `RunOptions::draft_token_ids` will have on the device. A
+  // request with d drafts has d + 1 rows of logits.
   std::vector<TokenIds> draft_token_ids = {};
   std::vector<int> num_drafts = {};
   // The top n that the logprobs tensors have room for. By default, the widest that is asked for.
   std::optional<int> logprobs_width = {};
-  // The output of a captured `run`, which must have room. It then describes this batch.
+  // For replaying a graph: the output of the captured `run`. It must have room for this batch's
+  // results, and afterwards describes this batch.
   Output* out = nullptr;
-  // Stores a top n above `TableShape::kWidestTopN` flat, so that it does not widen the other rows.
-  // `step` always does. Such a batch cannot be captured, and with `out` or `logprobs_width` every
-  // top n is in the table.
+  // Stores a top n above `TableShape::kWidestTopN` in the flat arrays, so that it does not widen
+  // the other rows. `step` always does that. Such a batch cannot be captured. With `out` or
+  // `logprobs_width`, every top n is in the table.
   bool flat_top_n = false;
 };
 
@@ -48,12 +50,13 @@ using BatchProcessor = std::function<void(const EditedRows&)>;
 struct RunOptions {
   // A row per row of logits, lowest bit first; 1 allows a token.
   IntMatrix grammar_bitmask = {};
-  // A row per entry of `req_ids`, with `num_drafts`. An id outside the vocabulary is a mismatch.
+  // Goes with `num_drafts`, and has a row per entry of `req_ids`. A draft outside the vocabulary is
+  // rejected.
   IntMatrix draft_token_ids = {};
   bool commit = true;
-  // Is overwritten, in place if its size is right.
+  // An earlier output to overwrite. Its memory is reused if it has the right size.
   Output* out = nullptr;
-  // Is called once, after the requests' own logits processors. Such a run cannot be captured.
+  // Called once, after the requests' own logits processors. Such a run cannot be captured.
   BatchProcessor batch_processor = {};
 };
 
@@ -101,19 +104,19 @@ class Runner {
   // Checks a step, makes room for its tokens and uploads it to fixed buffers.
   std::shared_ptr<const Batch> prepare(const std::vector<ReqId>& req_ids,
                                        const PrepareOptions& options = {});
-  // Straight after `prepare` this only launches, so a graph can capture it. An older batch is
-  // uploaded again first. Logits processors make it wait for the device.
+  // For the batch that was prepared last this only launches, so a graph can capture it. Any other
+  // batch is uploaded again first. Logits processors make it wait for the device.
   Output run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
              const RunOptions& options = {});
 
-  // The token that each request would draw from a drafter's row of logits, were its earlier drafts
-  // output: with its own parameters, and the noise that will verify that position. The output has
-  // no logprobs, and no request changes.
+  // Draws each request's next draft from a drafter's row of logits. It uses the request's
+  // parameters, counts the earlier drafts as output, and takes the noise that will verify that
+  // position. The output has no logprobs, and no request changes.
   Output propose(const std::vector<ReqId>& req_ids, const Logits& draft_logits,
                  const ProposeOptions& options = {});
-  // The two halves of `propose`, of which a graph can capture the second. Prepare after the step
-  // before, and once for all the replays that follow, with up to `max_drafts` earlier drafts. A
-  // graph of n rows takes the first n entries of a batch that has between n and `max_num_reqs`.
+  // `propose` in two halves, so that a graph can capture the second. Prepare once after each step.
+  // That serves all replays until the next step, each with up to `max_drafts` earlier drafts. A
+  // graph of n rows takes the first n entries of a batch, which may have up to `max_num_reqs`.
   std::shared_ptr<const Batch> prepare_proposal(const std::vector<ReqId>& req_ids, int max_drafts);
   Output propose(const std::shared_ptr<const Batch>& batch, const Logits& draft_logits,
                  const ProposeOptions& options = {});

@@ -10,7 +10,7 @@ namespace samedraw {
 struct SampleOptions {
   std::vector<TokenIds> prompt_token_ids = {};
   std::vector<TokenIds> output_token_ids = {};
-  // Override len(prompt) + len(output) - 1.
+  // The position of each row's draw. By default it is len(prompt) + len(output) - 1.
   std::vector<std::uint32_t> positions = {};
   IntMatrix grammar_bitmask = {};
   std::optional<int> logprobs_width = {};
@@ -40,7 +40,7 @@ struct OnDevice {
 enum class EntropyOver : std::uint8_t { kept, vocabulary };
 
 struct ScoreOptions {
-  // None, one, or one per token. As when sampling, one below 1e-5 stands for 1.
+  // Empty, one for all tokens, or one per token. As in sampling, a value below 1e-5 stands for 1.
   std::span<const double> temperatures = {};
   int top_n = 0;
   // Tokens to report in every row. Padding, which is -1, and the rows of ignored tokens give 0.
@@ -55,7 +55,8 @@ struct ScoreOptions {
   // In place of `named_token_ids`: the same number of ids for each token in turn.
   std::span<const std::int32_t> own_named_ids = {};
   EntropyOver entropy_over = EntropyOver::kept;
-  // For sets that lie apart: where each ends. `kept_offsets` then has only where each starts.
+  // For kept sets that do not lie end to end: where each ends. `kept_offsets` then has only the
+  // starts.
   std::span<const std::int64_t> kept_ends = {};
 };
 

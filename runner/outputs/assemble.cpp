@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "runner/outputs/manifest.h"
 #include "sampling/jobs/columns.h"
 
 namespace samedraw {
@@ -16,6 +15,8 @@ const Manifest::Entry& entry_of(const EntryRef& pick) {
 // Collects copies of 4-byte cells. An array that either side lacks is passed over.
 class CellCopies {
  public:
+  // Copies `count` rows between two arrays whose widths may differ, and at most `most` cells of
+  // each.
   template <class T>
   void rows(T* to, std::int64_t to_start, std::int64_t to_width, const T* from,
             std::int64_t from_start, std::int64_t from_width, std::int64_t count,
@@ -32,8 +33,8 @@ class CellCopies {
     copies_.push_back(copy);
   }
 
-  // Copies the rows in [first, end) to `at`, and of the table's own columns the first `width`. Kept
-  // ids and a flat top n are left out, since their room may differ.
+  // Copies the rows in [first, end) of every array to `at`, and at most `width` cells of a row of
+  // ids or values. Kept ids and a flat top n are left out, since the two sides' room may differ.
   template <class Arrays>
   void columns(const Arrays& to, const Place& at, const Arrays& from, const Place& first,
                const Place& end, int width = INT32_MAX) {
@@ -63,9 +64,9 @@ int kept_room(const EntryRef& pick) {
   return std::clamp(*std::max_element(sizes, sizes + entry.rows), 1, room);
 }
 
-// The shape of an entry's prompt scores in the new output, with no memory yet. Null if the entry
-// does not deliver them. Where the host can read them, the unscored rows at their start are left
-// out.
+// An entry's prompt scores in the new output, with no memory yet. If the host can read the source,
+// the unscored rows at their start are left out, and this is null unless the step gave the
+// request's first token.
 std::shared_ptr<Scores> scores_room(const EntryRef& pick) {
   const Scores& scores = *entry_of(pick).request->prompt_scores;
   std::int64_t rows = scores.shape.rows;
@@ -83,7 +84,7 @@ std::shared_ptr<Scores> scores_room(const EntryRef& pick) {
              TableShape::uniform(rows, scores.report, scores.vocab_size)});
 }
 
-// Where prompt scores come from and go.
+// A request's prompt scores in a source, and in the new output.
 using ScoresMove = std::pair<const Scores*, Scores*>;
 
 void add_entry(Manifest& manifest, const EntryRef& pick, std::vector<ScoresMove>& moves) {
@@ -118,8 +119,7 @@ std::vector<const Output*> sources_of(std::span<const EntryRef> picks) {
 
 // Whether the entry's top n may be flat in one output and in the table of another.
 bool is_wide(const EntryRef& pick) {
-  return pick.from != nullptr && entry_of(pick).request &&
-         entry_of(pick).request->report.top_n > TableShape::kWidestTopN;
+  return pick.from != nullptr && entry_of(pick).report().top_n > TableShape::kWidestTopN;
 }
 
 // Copies the top n of an entry that `is_wide`.
@@ -145,8 +145,7 @@ void copy_run(CellCopies& copies, const Output& to, std::span<const EntryRef> pi
                  row(picks[end - 1].entry + 1));
   copies.columns(to_table, to.manifest->entries[begin].place, from_table,
                  entry_of(picks[begin]).place,
-                 last.place.after(last.rows, last.request ? last.request->report : ReportOptions{},
-                                  from.manifest->vocab_size),
+                 last.place.after(last.rows, last.report(), from.manifest->vocab_size),
                  is_wide(picks[begin]) ? 1 : INT32_MAX);
   if (is_wide(picks[begin]))
     copy_wide_top(copies, to_table, to.manifest->entries[begin].place, picks[begin]);
@@ -161,6 +160,29 @@ void copy_run(CellCopies& copies, const Output& to, std::span<const EntryRef> pi
   }
 }
 
+// Copies all entries, with one copy for each array of a run of neighbours.
+void copy_entries(CellCopies& copies, const Output& output, std::span<const EntryRef> picks) {
+  for (std::size_t begin = 0, end = 0; begin < picks.size(); begin = end) {
+    for (++end; end < picks.size(); ++end) {
+      if (picks[end].from != picks[begin].from || picks[end].entry != picks[end - 1].entry + 1 ||
+          is_wide(picks[end - 1]) || is_wide(picks[end]))
+        break;
+    }
+    if (picks[begin].from != nullptr) copy_run(copies, output, picks, begin, end);
+  }
+}
+
+// Cells that no source fills must have the values of a row that reports nothing.
+void fill_with_blanks(const Output& output) {
+  output.backend->fill(output.buffer.get(), 0, output.manifest->bytes() / 4);
+  for_each_column<Table>([&, table = output.stored_table()](auto column) {
+    // A flat array has no cell that its source lacks.
+    if (column.blank == 0 || column.flat() || table.*column.array == nullptr) return;
+    output.backend->fill(table.*column.array, std::bit_cast<std::uint32_t>(column.blank),
+                         column.start(output.manifest->shape.end(), table.columns));
+  });
+}
+
 }  // namespace
 
 std::vector<EntryRef> all_of(const Output& output) {
@@ -172,19 +194,14 @@ std::vector<EntryRef> all_of(const Output& output) {
 std::size_t block_bytes(const Manifest& manifest) {
   std::size_t bytes = manifest.bytes();
   for (const Manifest::Entry& entry : manifest.entries) {
-    if (entry.request && entry.request->prompt_scores) {
-      bytes += entry.request->prompt_scores->shape.bytes();
-    }
+    if (const Scores* scores = entry.prompt_scores()) bytes += scores->shape.bytes();
   }
   return bytes;
 }
 
 Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
                 std::span<const EntryRef> picks, int columns) {
-  auto manifest = std::make_shared<Manifest>();
-  manifest->vocab_size = vocab_size;
-  manifest->shape.columns = columns;
-  manifest->entries.reserve(picks.size());
+  auto manifest = std::make_shared<Manifest>(vocab_size, picks.size(), columns);
   std::vector<ScoresMove> moves;
   for (const EntryRef& pick : picks) add_entry(*manifest, pick, moves);
   manifest->stateless =
@@ -194,23 +211,9 @@ Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
   Output output{backend, backend->allocate(block_bytes(*manifest)), manifest};
   if (picks.empty()) return output;
 
-  // Cells that no source fills keep the blank values of a row that reports nothing.
-  backend->fill(output.buffer.get(), 0, manifest->bytes() / 4);
-  for_each_column<Table>([&, table = output.stored_table()](auto column) {
-    // A flat array has no cell that its source lacks.
-    if (column.blank == 0 || column.flat() || table.*column.array == nullptr) return;
-    backend->fill(table.*column.array, std::bit_cast<std::uint32_t>(column.blank),
-                  column.start(manifest->shape.end(), table.columns));
-  });
+  fill_with_blanks(output);
   CellCopies copies;
-  for (std::size_t begin = 0, end = 0; begin < picks.size(); begin = end) {
-    for (++end; end < picks.size(); ++end) {
-      if (picks[end].from != picks[begin].from || picks[end].entry != picks[end - 1].entry + 1 ||
-          is_wide(picks[end - 1]) || is_wide(picks[end]))
-        break;
-    }
-    if (picks[begin].from != nullptr) copy_run(copies, output, picks, begin, end);
-  }
+  copy_entries(copies, output, picks);
   std::byte* unused = output.buffer.get() + manifest->bytes();
   for (const auto& [from, to] : moves) {
     to->backend = backend;

@@ -18,12 +18,13 @@ struct EntryRef {
 // Every entry of `output`, in order.
 std::vector<EntryRef> all_of(const Output& output);
 
-// The logprobs tensors get at least `columns` columns. The result's memory is one block of
-// `block_bytes`: what its manifest describes, then each request's prompt scores in turn. Where the
+// An output with an entry for each of `picks`, whose table has at least `columns` columns. If the
 // host can read the sources, the room that kept sets and prompt scores did not use is left out.
 Output assemble(const std::shared_ptr<Backend>& backend, int vocab_size,
                 std::span<const EntryRef> picks, int columns);
 
+// The size of an assembled output, which is one block: first what the manifest describes, then each
+// request's prompt scores in turn.
 std::size_t block_bytes(const Manifest& manifest);
 
 }  // namespace samedraw

@@ -1,9 +1,9 @@
+// Reads results from their arrays into plain data on the host.
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "runner/outputs/manifest.h"
-#include "runner/outputs/packing.h"
 #include "samedraw/limits.h"
 #include "samedraw/output.h"
 #include "sampling/device/backend.h"
@@ -19,6 +19,7 @@ ScoredTokens pairs(const std::int32_t* ids, const float* values, std::int64_t co
   return tokens;
 }
 
+// The tokens of a list that is best first, up to the first one that is masked.
 ScoredTokens finite_pairs(const std::int32_t* ids, const float* values, int count) {
   const auto finite = [](float value) { return std::isfinite(value); };
   return pairs(ids, values, std::find_if_not(values, values + count, finite) - values);
@@ -71,7 +72,9 @@ TokenLogprobs read_row(const Table& table, const Place& place, const ReportOptio
   return token;
 }
 
-std::string describe(Fault fault, const RequestInfo& request) {
+}  // namespace
+
+std::string describe_fault(Fault fault, const std::string& error_message) {
   switch (fault) {
     case Fault::no_finite_logit:
       return "no token is left to sample: every logit is NaN or -inf";
@@ -80,13 +83,13 @@ std::string describe(Fault fault, const RequestInfo& request) {
     case Fault::all_masked:
       return "no token is left to sample: the request's masks and edits removed them all";
     case Fault::processor_failed:
-      return "a logits processor failed: " + request.processor_error;
+      return "a logits processor failed: " + error_message;
     case Fault::history_full:
       return "the history has reached max_model_len";
     case Fault::memory_limit:
       return "the history has reached the length that memory_limit allows this request";
     case Fault::failed_by_caller:
-      return request.processor_error;
+      return error_message;
     case Fault::not_prepared:
       return "the history has no room: call prepare before each replay of a captured step";
     case Fault::bad_token:
@@ -102,15 +105,12 @@ std::string describe(Fault fault, const RequestInfo& request) {
   }
 }
 
-}  // namespace
-
-std::string describe_fault(Fault fault) { return describe(fault, {}); }
-
 std::vector<std::optional<TokenLogprobs>> Scores::tolists(const Event& ready) const {
   const Buffer host = on_host(*backend, buffer, shape.bytes(), ready);
   const Table table = shape.at(host.get());
   std::vector<std::optional<TokenLogprobs>> tokens(shape.rows);
   for (std::int64_t row = 0; row < shape.rows; ++row) {
+    // Rank 0 is a row that was not scored, unless its logits had a NaN.
     if (table.ranks[row] != 0 || std::isnan(table.values[row * table.columns]))
       tokens[row] = read_row(table, Place{}.after(row, report, vocab_size), report, vocab_size);
   }
@@ -154,7 +154,7 @@ Lists Output::tolists() const {
     lists.finish_reasons.push_back(outcomes.finish[i]);
     lists.num_nans.push_back(outcomes.num_nans[i]);
     if (outcomes.finish[i] == FinishReason::error)
-      lists.errors[request.id] = describe(outcomes.fault[i], request);
+      lists.errors[request.id] = describe_fault(outcomes.fault[i], request.error_message);
 
     auto& logprobs = lists.logprobs.emplace_back();
     if (request.report.logprobs) {

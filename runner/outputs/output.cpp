@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runner/backend_for.h"
 #include "runner/outputs/manifest.h"
 #include "sampling/jobs/columns.h"
 #include "sampling/support/block_layout.h"
@@ -81,16 +82,14 @@ Outcomes Manifest::outcomes_at(std::byte* base) const {
 }
 
 bool Manifest::has_kept_bitmaps() const {
-  return std::ranges::any_of(entries, [](const Entry& entry) {
-    return entry.request && entry.request->report.kept_bitmaps;
-  });
+  return std::ranges::any_of(entries,
+                             [](const Entry& entry) { return entry.report().kept_bitmaps; });
 }
 
 int Manifest::padded_columns() const {
   int columns = shape.columns;
-  for (std::size_t i = 0; i < entries.size() && shape.top > 0; ++i) {
-    if (entries[i].request) columns = std::max(columns, 1 + entries[i].request->report.top_n);
-  }
+  if (shape.top == 0) return columns;
+  for (const Entry& entry : entries) columns = std::max(columns, 1 + entry.report().top_n);
   return columns;
 }
 
@@ -106,9 +105,7 @@ void Output::move_to(Buffer memory) {
 Output Output::as_of(void* stream) const {
   Output copy = *this;
   if (ready || backend->on_host()) return copy;
-  // The output's own backend may be busy with its runner's next step.
-  const std::shared_ptr<Backend> reader = make_backend(backend->device());
-  reader->set_stream(stream);
+  const std::shared_ptr<Backend> reader = backend_beside(*backend, stream);
   begin_read(*reader);
   copy.ready = reader->record_event();
   return copy;
@@ -133,8 +130,7 @@ void Output::end_read(const Event& done) const noexcept {
   if (!done) return;
   backend->record_use(buffer, done);
   for (const Manifest::Entry& entry : manifest->entries) {
-    if (entry.request && entry.request->prompt_scores)
-      backend->record_use(entry.request->prompt_scores->buffer, done);
+    if (const Scores* scores = entry.prompt_scores()) backend->record_use(scores->buffer, done);
   }
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "runner/outputs/assemble.h"
-#include "runner/outputs/manifest.h"
 #include "samedraw/limits.h"
 #include "sampling/jobs/columns.h"
 
@@ -12,9 +11,9 @@ namespace samedraw {
 namespace {
 
 constexpr std::string_view kMagic = "samedraw output";
-// Covers the manifest below and the tables of arrays in samedraw/results.h. A change to either
-// needs a new number, and a reader for the old one.
-// Format 2 may also have a flat top n, and format 3 kept sets that are bitmaps.
+// The version of a saved output. A change to what `pack` writes, or to the tables of arrays in
+// samedraw/results.h, needs a new number, and a reader for the old one. Format 2 added the flat
+// top n, and format 3 kept sets that are bitmaps.
 constexpr int kFormat = 3;
 
 // The oldest format that can hold an output, so that older releases read what they can.
@@ -52,7 +51,7 @@ ReportOptions read_report_options(Reader& reader, int most_kept) {
 void write_request(Writer& writer, const RequestInfo& request) {
   writer.text(request.id);
   write_report_options(writer, request.report);
-  writer.text(request.processor_error);
+  writer.text(request.error_message);
   write_report_options(writer,
                        request.prompt_scores ? request.prompt_scores->report : ReportOptions{});
   if (!request.prompt_scores) return;
@@ -66,7 +65,7 @@ std::shared_ptr<RequestInfo> read_request(Reader& reader, int vocab_size,
   auto request = std::make_shared<RequestInfo>();
   request->id = reader.text("the length of a request id");
   request->report = read_report_options(reader, INT32_MAX);
-  request->processor_error = reader.text("the length of an error message");
+  request->error_message = reader.text("the length of an error message");
   const ReportOptions report = read_report_options(reader, 0);
   if (!report.logprobs) return request;
   request->prompt_length = reader.number("a prompt's length", 0, kMaxModelLen);
@@ -79,15 +78,15 @@ std::shared_ptr<RequestInfo> read_request(Reader& reader, int vocab_size,
 }
 
 std::shared_ptr<Manifest> read_manifest(Reader& reader, std::vector<Scores*>& scores) {
-  auto manifest = std::make_shared<Manifest>();
-  manifest->vocab_size = reader.number("vocab_size", 1, kMaxVocabSize);
-  manifest->stateless = reader.flag("the mark of a stateless step");
-  manifest->shape.columns = reader.number("the width of the logprobs", 0, kMaxVocabSize + 1);
+  const int vocab_size = reader.number("vocab_size", 1, kMaxVocabSize);
+  const bool stateless = reader.flag("the flag of a stateless step");
+  const int columns = reader.number("the width of the logprobs", 0, kMaxVocabSize + 1);
   const std::size_t entries = reader.count("the number of entries");
-  manifest->entries.reserve(entries);
+  auto manifest = std::make_shared<Manifest>(vocab_size, entries, columns);
+  manifest->stateless = stateless;
   for (std::size_t i = 0; i < entries; ++i) {
     const int rows = reader.number("a request's number of rows", 0, kMaxDrafts + 1);
-    manifest->add(rows == 0 ? nullptr : read_request(reader, manifest->vocab_size, scores),
+    manifest->add(rows == 0 ? nullptr : read_request(reader, vocab_size, scores),
                   std::max(rows, 1));
     if (manifest->shape.rows > kMaxRows) reader.reject("it has more than ", kMaxRows, " rows");
   }
@@ -117,6 +116,17 @@ void check_ids(const Reader& reader, const Arrays& arrays, const Place& end, int
   });
 }
 
+void check_prompt_scores(const Reader& reader, const Scores& scores) {
+  const Table table = scores.table();
+  Place end = scores.shape.end();
+  // A prompt's named ids may hold padding, so they are checked apart from the other arrays.
+  for (const std::int32_t& id : std::span(table.named_ids, std::exchange(end.named, 0))) {
+    if (id != kPaddingToken && id != kAbsentToken) check_ids(reader, &id, 1, scores.vocab_size);
+  }
+  check_ids(reader, table, end, scores.vocab_size);
+}
+
+// Refuses results that would make `tolists` read out of bounds, or give an id that is no token.
 void check_results(const Reader& reader, const Output& output) {
   const Manifest& manifest = *output.manifest;
   const Outcomes outcomes = output.outcomes();
@@ -137,22 +147,15 @@ void check_results(const Reader& reader, const Output& output) {
     if (static_cast<std::size_t>(outcomes.finish[i]) >= kFinishReasonNames.size()) {
       reader.reject("entry ", i, " has an unknown finish reason");
     }
-    if (!entry.request || !entry.request->prompt_scores) continue;
-    const Scores& scores = *entry.request->prompt_scores;
-    Place end = scores.shape.end();
-    const Table table = scores.table();
-    // A prompt's named ids may hold padding.
-    for (const std::int32_t& id : std::span(table.named_ids, std::exchange(end.named, 0))) {
-      if (id != kPaddingToken && id != kAbsentToken) check_ids(reader, &id, 1, manifest.vocab_size);
-    }
-    check_ids(reader, table, end, manifest.vocab_size);
+    if (const Scores* scores = entry.prompt_scores()) check_prompt_scores(reader, *scores);
   }
 }
 
+// A copy of a GPU's output, and of its prompt scores, in the host's memory.
 Output downloaded(const std::shared_ptr<Backend>& host, const Output& output) {
   auto manifest = std::make_shared<Manifest>(*output.manifest);
   for (Manifest::Entry& entry : manifest->entries) {
-    if (!entry.request || !entry.request->prompt_scores) continue;
+    if (entry.prompt_scores() == nullptr) continue;
     auto request = std::make_shared<RequestInfo>(*entry.request);
     auto scores = std::make_shared<Scores>(*request->prompt_scores);
     scores->buffer = on_host(*scores->backend, scores->buffer, scores->shape.bytes(), output.ready);

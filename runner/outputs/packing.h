@@ -8,24 +8,20 @@
 
 namespace samedraw {
 
-// Bytes that the host reads, and bytes that stay in a backend's memory.
+// A message in two parts: bytes that the host reads, and `data`, which is in a backend's memory.
 struct Payload {
   Bytes host = {};
   Buffer data = {};
   std::size_t data_bytes = 0;
 };
 
-// `output` must come from `assemble`. The payload shares its memory.
+// `output` must come from `assemble`. The payload's data is the output's own memory.
 Payload pack(const Output& output);
 // Checks every size against the payload's, and the results too where the host can read them.
-// `subject` names the payload in errors. The output shares its memory.
+// `subject` names the payload in errors. The output's memory is the payload's own data.
 Output unpack(const Payload& payload, const std::shared_ptr<Backend>& backend,
               std::string_view subject);
 // Only the manifest, for a payload whose data went elsewhere. Its prompt scores have no memory.
 std::shared_ptr<const Manifest> unpack_manifest(const Payload& payload, std::string_view subject);
-
-// The message for a fault that came from another rank without its output. It lacks the text of a
-// processor's or a caller's own error, which only the request holds.
-std::string describe_fault(Fault fault);
 
 }  // namespace samedraw

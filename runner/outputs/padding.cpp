@@ -1,9 +1,9 @@
-// Builds the padded table of an output with a wide top n, for the callers that read it.
+// A very wide top n is stored flat. For a caller that wants every top n in the table, this builds a
+// copy with wider rows.
 #include <mutex>
 
+#include "runner/backend_for.h"
 #include "runner/outputs/assemble.h"
-#include "runner/outputs/manifest.h"
-#include "sampling/device/backend.h"
 
 namespace samedraw {
 
@@ -27,10 +27,8 @@ Output Output::padded(void* stream) const {
         entry.request->id, {.logprobs = report.logprobs, .top_n = report.top_n}, {}, {}});
   }
   const Output source{backend, buffer, tops, ready};
-  // The output's own backend may be busy with its runner's next step.
-  const std::shared_ptr<Backend> beside = make_backend(backend->device());
+  const std::shared_ptr<Backend> beside = backend_beside(*backend, stream);
   const TrimGuard trim(*beside);
-  beside->set_stream(stream);
   return assemble(beside, manifest->vocab_size, all_of(source), manifest->padded_columns());
 }
 

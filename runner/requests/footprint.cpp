@@ -59,7 +59,7 @@ int longest_history(const RunnerConfig& config, const SlotBuilder& builder,
                        " for its history and ", arrays, " for its parameters");
   }
   if (fits(config.max_model_len)) return config.max_model_len;
-  int longest = length;
+  int longest = length;  // A binary search.
   for (int step = kMaxModelLen; step > 0; step /= 2) longest += fits(longest + step) ? step : 0;
   return longest;
 }

@@ -11,8 +11,8 @@ namespace samedraw {
 // The lengths of a history's arrays, which share one block.
 struct HistoryShape {
   int tokens;
-  int counted;
-  int matches;
+  int counted;  // distinct tokens that the penalties count: an id and a count for each
+  int matches;  // suffix matches
 
   HistoryShape(const Slot& slot, int capacity, int vocab_size)
       : tokens(capacity),
@@ -34,9 +34,10 @@ struct PromptReport {
   PromptReport(const SamplingParams& params, int prompt_length, int vocab_size);
 
   ReportOptions options;
-  int first_token;  // that is scored
+  int first_token;  // the index in the prompt of the first scored token
   TableShape shape;
-  int named_stride = 0;  // between two places' named ids; 0 if all places have the same
+  // The length of each scored token's own list of named ids. 0 if all share one list.
+  int named_stride = 0;
 
   [[nodiscard]] std::size_t num_named_ids() const {
     return named_stride == 0 ? options.num_named : shape.named;

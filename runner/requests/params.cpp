@@ -1,10 +1,9 @@
 #include "samedraw/params.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <cmath>
 
+#include "runner/checks.h"
 #include "samedraw/limits.h"
 #include "samedraw/seeds.h"
 #include "sampling/support/float_mode.h"
@@ -15,11 +14,6 @@ namespace {
 
 constexpr auto kFilterNames = std::span(kStageNames).subspan(kFirstFilter);
 
-std::string text(double x) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), x).ptr};
-}
-
 std::string bounds(const Range& range) {
   if (range.most != Range::kNone) {
     return concat(range.least_excluded ? " in (" : " in [", range.least, ", ", range.most, "]");
@@ -29,6 +23,7 @@ std::string bounds(const Range& range) {
                               : concat(", ", range.least, " or more");
 }
 
+// What a parameter of type `T` may be, in words.
 template <class T>
 std::string allowed(const Range& range, const T& /*type*/) {
   if constexpr (std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>) {
@@ -62,8 +57,22 @@ std::string allowed(const Range& range, const T& /*type*/) {
   }
 }
 
+template <class T>
+[[noreturn]] void refuse_value(const char* field, const T& value) {
+  refuse<ParameterError>(field, " must be ", describe_allowed(field), ", got ", value);
+}
+
+// Where `name` is among the names that `field` may have.
+std::ptrdiff_t index_of(const char* field, std::span<const std::string_view> names,
+                        std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) refuse_value(field, concat("'", name, "'"));
+  return found - names.begin();
+}
+
 bool finite_in_fp32(double x) { return std::isfinite(static_cast<float>(x)); }
 
+// Checks the value of one parameter. There is a `check` for each type in the table.
 class Checker {
  public:
   Checker(const Field& field, const std::optional<int>& vocab_size)
@@ -71,13 +80,13 @@ class Checker {
 
   void check(bool /*any*/) const {}
   void check(double x) const {
-    if (!finite_in_fp32(x) || !in_range(x)) reject(text(x));
+    if (!finite_in_fp32(x) || !in_range(x)) reject(exact_text(x));
   }
   void check(Int x) const {
     if (!in_range(static_cast<double>(x))) reject(x);
   }
   void check(Seed seed) const {
-    if (seed < INT64_MIN || seed > UINT64_MAX) reject(text(static_cast<double>(seed)));
+    if (seed < INT64_MIN || seed > UINT64_MAX) reject(exact_text(static_cast<double>(seed)));
   }
   void check(LogprobsMode mode) const {
     if (static_cast<std::size_t>(mode) >= kLogprobsModeNames.size()) reject(static_cast<int>(mode));
@@ -115,7 +124,7 @@ class Checker {
     for (const auto& [id, bias] : biases) {
       check_id(id);
       if (!finite_in_fp32(bias) && bias != -Range::kNone)
-        reject(concat(text(bias), " for token ", id));
+        reject(concat(exact_text(bias), " for token ", id));
     }
   }
 
@@ -131,10 +140,10 @@ class Checker {
 
   void check(const LengthPenalty& penalty) const {
     if (penalty.start < 0 || !(penalty.factor > 0) || !finite_in_fp32(penalty.factor))
-      reject(concat(penalty.start, " and ", text(penalty.factor)));
+      reject(concat(penalty.start, " and ", exact_text(penalty.factor)));
   }
 
-  // Its fields are checked as the request's own are, in `while_thinking()`.
+  // `validate` checks these fields as part of `while_thinking()`.
   void check(const ThinkingParams& /*fields*/) const {}
 
   void check(const std::vector<LogitsProcessor>& processors) const {
@@ -182,8 +191,7 @@ class Checker {
 
   template <class T>
   [[noreturn]] void reject(const T& value) const {
-    refuse<ParameterError>(field_.name, " must be ", describe_allowed(field_.name), ", got ",
-                           value);
+    refuse_value(field_.name, value);
   }
 
   const Field& field_;
@@ -203,7 +211,7 @@ void SamplingParams::validate(std::optional<int> vocab_size) const {
   }
   if (static_cast<float>(repetition_penalty) == 0) {
     refuse<ParameterError>("repetition_penalty must be above 0 in fp32, got ",
-                           text(repetition_penalty));
+                           exact_text(repetition_penalty));
   }
   if (!thinking_params) return;
   try {
@@ -243,21 +251,11 @@ std::string describe_allowed(std::string_view field_name) {
 }
 
 LogprobsMode parse_logprobs_mode(std::string_view name) {
-  const auto* found = std::find(kLogprobsModeNames.begin(), kLogprobsModeNames.end(), name);
-  if (found == kLogprobsModeNames.end()) {
-    refuse<ParameterError>("logprobs_mode must be ", describe_allowed("logprobs_mode"), ", got '",
-                           name, "'");
-  }
-  return static_cast<LogprobsMode>(found - kLogprobsModeNames.begin());
+  return static_cast<LogprobsMode>(index_of("logprobs_mode", kLogprobsModeNames, name));
 }
 
 Stage parse_filter(std::string_view name) {
-  const auto found = std::find(kFilterNames.begin(), kFilterNames.end(), name);
-  if (found == kFilterNames.end()) {
-    refuse<ParameterError>("filter_order must be ", describe_allowed("filter_order"), ", got '",
-                           name, "'");
-  }
-  return static_cast<Stage>(kFirstFilter + (found - kFilterNames.begin()));
+  return static_cast<Stage>(kFirstFilter + index_of("filter_order", kFilterNames, name));
 }
 
 FilterOrder filter_preset(std::string_view name) {
@@ -265,8 +263,7 @@ FilterOrder filter_preset(std::string_view name) {
   if (name == "llama.cpp") return {top_n_sigma, top_k, typical_p, top_p, min_p, xtc, temperature};
   if (name == "transformers")
     return {temperature, top_h, top_k, top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff};
-  refuse<ParameterError>("filter_order must be ", describe_allowed("filter_order"), ", got '", name,
-                         "'");
+  refuse_value("filter_order", concat("'", name, "'"));
 }
 
 }  // namespace samedraw

@@ -5,9 +5,9 @@
 
 namespace samedraw {
 
-// Fills a history in the host's memory with what `recount` would, and returns how many tokens are
-// distinct. It sorts the `length` tokens, where `recount` fills a bin for each id of the
-// vocabulary. Stateless sampling pays for this in every row of every step.
+// Counts the tokens of a history in the host's memory, and returns how many are distinct. The
+// result is that of `recount`, which needs a bin for each id of the vocabulary. Sorting is quicker,
+// and `sample` does this for every row of every step.
 int count_by_sorting(const Slot& slot, int length, int vocab_size);
 
 }  // namespace samedraw

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "runner/checks.h"
-#include "runner/outputs/manifest.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
@@ -26,13 +25,11 @@ void RequestTable::add(std::string_view id, std::span<const std::int32_t> prompt
                        const SamplingParams& params, std::span<const std::int32_t> output,
                        std::optional<std::uint32_t> position) {
   check_new(id, contains(id), size(), config_);
-  Arrival arrival = build(id, prompt, params, output, position);
-  replace({}, {&arrival, 1});
+  Pending pending = build(id, prompt, params, output, position);
+  replace({}, {&pending, 1});
 }
 
-void RequestTable::remove(std::string_view id) { replace({&id, 1}, {}); }
-
-RequestTable::Arrival RequestTable::build(std::string_view id, std::span<const std::int32_t> prompt,
+RequestTable::Pending RequestTable::build(std::string_view id, std::span<const std::int32_t> prompt,
                                           const SamplingParams& params,
                                           std::span<const std::int32_t> output,
                                           std::optional<std::uint32_t> position) {
@@ -45,8 +42,8 @@ RequestTable::Arrival RequestTable::build(std::string_view id, std::span<const s
   return {std::move(record), one.extract(one.emplace(id, -1).first)};
 }
 
-void RequestTable::replace(std::span<const std::string_view> removed, std::span<Arrival> added) {
-  // With this room, inserting an arrival's node allocates nothing.
+void RequestTable::replace(std::span<const std::string_view> removed, std::span<Pending> added) {
+  // With this room, inserting a new request's node allocates nothing.
   if (const std::size_t most = size() + added.size(); most > slot_by_id_.bucket_count())
     slot_by_id_.reserve(2 * most);
   for (const std::string_view id : removed) {
@@ -55,13 +52,13 @@ void RequestTable::replace(std::span<const std::string_view> removed, std::span<
     records_[slot].reset();
     free_slots_.push_back(slot);
   }
-  for (Arrival& arrival : added) {
-    const int slot = arrival.name.mapped() = free_slots_.back();
-    const StoredRequest& request = arrival.record->request;
+  for (Pending& pending : added) {
+    const int slot = pending.node.mapped() = free_slots_.back();
+    const StoredRequest& request = pending.record->request;
     backend_->upload(as<Slot>(slots_) + slot, &request.slot(), sizeof(Slot));
     backend_->upload(as<SlotState>(states_) + slot, &request.initial_state(), sizeof(SlotState));
-    slot_by_id_.insert(std::move(arrival.name));
-    records_[slot] = std::move(arrival.record);
+    slot_by_id_.insert(std::move(pending.node));
+    records_[slot] = std::move(pending.record);
     free_slots_.pop_back();
   }
   if (!removed.empty() && size() == 0) scratch_.after_last_request();
@@ -71,6 +68,7 @@ void RequestTable::fail(std::string_view id, std::string_view message) {
   const int slot = slot_of(id);
   StoredRequest& request = record(slot)->request;
   std::shared_ptr<const RequestInfo> info = request.info_with_error(message);
+  // Only these two members are uploaded, since the host does not know the rest of the state.
   SlotState failed{};
   failed.finish = FinishReason::error;
   failed.fault = Fault::failed_by_caller;
@@ -106,35 +104,6 @@ std::vector<int> RequestTable::slots_of(const std::vector<ReqId>& ids) {
     }
   }
   return slots;
-}
-
-std::int64_t RequestTable::length_at_most(int slot) const {
-  return backend_->on_host() ? as<SlotState>(states_)[slot].length : record(slot)->length_bound;
-}
-
-void RequestTable::reserve(int slot, int count) {
-  Record& entry = *record(slot);
-  entry.length_bound = make_room(slot, count);
-  entry.last_reserved = count;
-}
-
-std::int64_t RequestTable::make_room(int slot, int count) {
-  Record& entry = *record(slot);
-  const std::int64_t length =
-      std::min<std::int64_t>(length_at_most(slot) + count, config_.max_model_len);
-  if (entry.request.reserve(length))
-    backend_->upload(as<Slot>(slots_) + slot, &entry.request.slot(), sizeof(Slot));
-  return length;
-}
-
-bool RequestTable::is_bulk_change(int slot, std::int64_t count) const {
-  const Slot& stored = record(slot)->request.slot();
-  if (!stored.has(Stage::penalties) && stored.history.matches == nullptr) return false;
-  // Each token takes a vectorised pass over the history. A rebuild takes one slower pass over the
-  // history and one over the vocabulary.
-  constexpr int kSlower = 64;
-  const std::int64_t length = std::max(length_at_most(slot), count);
-  return count * length > kSlower * (length + config_.vocab_size);
 }
 
 SlotState RequestTable::state(int slot) const {

@@ -1,4 +1,5 @@
-// Which request has which slot, and the tables of slots in the backend's memory.
+// A runner's requests: which one has which slot, and the tables of slots in the backend's memory.
+// The calls that change a history's length are defined in histories.cpp.
 #pragma once
 
 #include <unordered_map>
@@ -18,20 +19,21 @@ class RequestTable {
  public:
   struct Record {
     StoredRequest request;
-    // Tells this request from others that have had its slot.
+    // Tells this request from earlier ones in the same slot.
     std::uint64_t serial;
     // An upper bound on the history's length. The host never waits for a GPU to learn the real one.
     std::int64_t length_bound;
     // The tokens that the latest `reserve` made room for. Their step may not have run yet.
     int last_reserved = 0;
+    // The last call of `slots_of` that named the request, which is how that finds a repeated id.
     std::uint64_t last_lookup = 0;
     Plan plan = plan_for(request.slot());
   };
 
-  // A request that has all of its memory, and no slot yet.
-  struct Arrival {
+  // A new request that has all of its memory, and no slot yet.
+  struct Pending {
     std::unique_ptr<Record> record;
-    SlotById::node_type name;
+    SlotById::node_type node;
   };
 
   RequestTable(const RunnerConfig& config, std::shared_ptr<Backend> backend,
@@ -39,15 +41,16 @@ class RequestTable {
 
   void add(std::string_view id, std::span<const std::int32_t> prompt, const SamplingParams& params,
            std::span<const std::int32_t> output, std::optional<std::uint32_t> position);
-  void remove(std::string_view id);
+  void remove(std::string_view id) { replace({&id, 1}, {}); }
   void fail(std::string_view id, std::string_view message);
 
-  // Several changes as one. `build` checks a request and takes its memory, and changes no other.
-  // The caller of `replace` has checked the ids, and that the arrivals fit after the removals.
-  Arrival build(std::string_view id, std::span<const std::int32_t> prompt,
+  // These two add and remove several requests, all or none. `build` does all that can fail for a
+  // new request: it checks it and takes its memory. The caller of `replace` has checked the ids,
+  // and that there is a slot for each new request after the removals.
+  Pending build(std::string_view id, std::span<const std::int32_t> prompt,
                 const SamplingParams& params, std::span<const std::int32_t> output,
                 std::optional<std::uint32_t> position);
-  void replace(std::span<const std::string_view> removed, std::span<Arrival> added);
+  void replace(std::span<const std::string_view> removed, std::span<Pending> added);
 
   [[nodiscard]] int size() const { return static_cast<int>(slot_by_id_.size()); }
   [[nodiscard]] bool contains(std::string_view id) const { return slot_by_id_.contains(id); }
@@ -55,17 +58,23 @@ class RequestTable {
   [[nodiscard]] int slot_of(std::string_view id) const;
   // -1 for an idle row. Refuses an id that is unknown or repeated.
   std::vector<int> slots_of(const std::vector<ReqId>& ids);
-  // Null for a free slot.
+  // Null for a free slot, and for -1.
   [[nodiscard]] Record* record(int slot) const { return slot < 0 ? nullptr : records_[slot].get(); }
+  [[nodiscard]] StoredRequest& request(std::string_view id) const {
+    return record(slot_of(id))->request;
+  }
 
-  // The real length where the host can read it, else the bound.
-  [[nodiscard]] std::int64_t length_at_most(int slot) const;
-  // Makes room for `count` more tokens, and counts them in the bound.
+  // Makes room for `count` more tokens in a history, and adds them to its `length_bound`.
   void reserve(int slot, int count);
-  // For tokens that will not stay. Returns the length that there is room for.
+  // The same for tokens that will be taken out again, so the bound stays. Returns the length that
+  // the history has room for.
   std::int64_t make_room(int slot, int count);
-  // Whether adding or undoing `count` tokens one by one would cost more than a rebuild.
-  [[nodiscard]] bool is_bulk_change(int slot, std::int64_t count) const;
+  // Checks the arguments of `Runner::append`, and returns the slots to give to `append`.
+  std::vector<int> slots_to_append(const std::vector<ReqId>& ids, const IntMatrix& token_ids,
+                                   const std::int32_t* counts);
+  void append(const std::vector<int>& slots, const IntMatrix& token_ids,
+              const std::int32_t* counts);
+  void truncate(int slot, int output_len);
   // These two wait for the device.
   [[nodiscard]] SlotState state(int slot) const;
   [[nodiscard]] TokenIds output_token_ids(int slot) const;
@@ -78,6 +87,14 @@ class RequestTable {
   [[nodiscard]] ScratchNeeds needs() const;
 
  private:
+  // The history's real length if the host can read it, and otherwise its `length_bound`.
+  [[nodiscard]] std::int64_t length_at_most(int slot) const;
+  // Whether to rebuild a request's penalty counts and suffix matches from its whole history. That
+  // is quicker than updating them for each of many tokens.
+  [[nodiscard]] bool is_bulk_change(int slot, std::int64_t count) const;
+  // The memory of the `Histogram` that a rebuild counts tokens in.
+  [[nodiscard]] Buffer allocate_bins() const;
+
   const RunnerConfig& config_;
   std::shared_ptr<Backend> backend_;
   ScratchBudget& scratch_;

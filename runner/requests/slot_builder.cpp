@@ -13,6 +13,7 @@ namespace {
 
 // Clamps to an int. No history is that long, so a larger count would act the same.
 int capped(Int count) { return static_cast<int>(std::min<Int>(count, kUnbounded)); }
+// -1 means the whole history.
 int window_of(Int last_n) { return last_n < 0 ? kUnbounded : capped(last_n); }
 
 TokenIds sorted_set(TokenIds ids) {
@@ -21,7 +22,7 @@ TokenIds sorted_set(TokenIds ids) {
   return ids;
 }
 
-// Padded to whole tiles. Ids outside the vocabulary are left out.
+// A bit for each token, padded to whole tiles. Ids outside the vocabulary are left out.
 std::vector<std::int32_t> bitmap_of(IdSpan ids, int vocab_size) {
   std::vector<std::int32_t> bitmap(std::size_t{kTileWords} * tiles_for(vocab_size));
   for (const int id : ids) {
@@ -63,7 +64,8 @@ Filters filters_of(const SamplingParams& params, const RunnerConfig& config) {
 
 Marking marking_of(const Watermark& watermark, int prompt_length) {
   constexpr int kVllmHistory = 8192;
-  // vLLM's contexts are whole, and lie in the output. SGLang's are whatever the history has.
+  // vLLM marks a token once its whole context lies in the output. SGLang marks from the first
+  // output token on, with as much context as the history has.
   const bool vllm = watermark.scheme == WatermarkScheme::vllm;
   const int width = watermark.context_width;
   const int first_marked = std::max(vllm ? prompt_length + width : prompt_length, 1);
@@ -219,6 +221,8 @@ void SlotBuilder::add_stopping(const RunnerConfig& config, const SamplingParams&
   const Int max_tokens = capped(params.max_tokens.value_or(kUnbounded));
   stop.max_length = std::min(capped(slot_.prompt_length + max_tokens), config.max_model_len);
 
+  // The ids that end the request come first, in order. With `ignore_eos` the EOS ids follow them,
+  // since `min_tokens` still masks those.
   TokenIds ids = sorted_set(params.stop_token_ids);
   const auto own = static_cast<int>(ids.size());
   for (const int eos : sorted_set(config.eos_token_ids)) {

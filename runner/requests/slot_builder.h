@@ -23,9 +23,9 @@ class SlotBuilder {
 
   // All the arrays that the slot points to, other than its history, end to end.
   [[nodiscard]] const std::vector<std::int32_t>& arrays() const { return arrays_; }
-  // Its pointers are those of the last `slot_at`.
+  // The slot's pointers are null until `slot_at` sets them.
   [[nodiscard]] const Slot& slot() const { return slot_; }
-  // The slot, for a copy of `arrays()` at `base`. It has no history yet.
+  // Points the slot at a copy of `arrays()` at `base`, and returns it. It has no history yet.
   const Slot& slot_at(const std::int32_t* base);
 
  private:
@@ -34,6 +34,7 @@ class SlotBuilder {
   void add_thinking(const RunnerConfig& config, const SamplingParams& params);
   void add_position_edits(const SamplingParams& params);
 
+  // Adds `values` to the arrays, and has `slot_at` point `field` at them.
   template <class Pointer>
   void pack(Pointer& field, const std::vector<std::int32_t>& values);
 
@@ -42,7 +43,7 @@ class SlotBuilder {
   std::vector<std::function<void(const std::int32_t*)>> bind_fields_;
 };
 
-// Whether steps of this slot use those parts of the scratch memory.
+// Which parts of the scratch memory the request's steps use.
 ScratchNeeds needs_of(const Slot& slot, int vocab_size);
 
 }  // namespace samedraw

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "runner/checks.h"
-#include "runner/outputs/manifest.h"
 #include "runner/requests/penalty_counts.h"
-#include "runner/requests/slot_builder.h"
 #include "sampling/row/team.h"
 #include "sampling/rules/history.h"
 #include "sampling/support/refuse.h"
@@ -60,7 +58,7 @@ void StoredRequest::upload_history(const Slot& host_slot, std::span<const std::i
                                    std::span<const std::int32_t> output) {
   const auto length = static_cast<int>(prompt.size() + output.size());
   const HistoryShape shape(slot_, std::max(capacity_for(length), length), vocab_size_);
-  // The host builds its own histories in place, and a GPU's in a copy.
+  // The history is built on the host: in place for the CPU, and for a GPU in a copy to upload.
   const bool in_place = backend_->on_host();
   std::vector<std::int32_t> copy(in_place ? 0 : shape.cells());
   if (in_place) history_ = backend_->allocate(4 * shape.cells());
@@ -118,7 +116,7 @@ std::size_t StoredRequest::memory_bytes() const {
 
 std::shared_ptr<const RequestInfo> StoredRequest::info_with_error(std::string_view message) const {
   auto info = std::make_shared<RequestInfo>(*info_);
-  info->processor_error = message;
+  info->error_message = message;
   return info;
 }
 

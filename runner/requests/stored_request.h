@@ -20,7 +20,7 @@ class StoredRequest {
   [[nodiscard]] const SlotState& initial_state() const { return initial_state_; }
   [[nodiscard]] const std::shared_ptr<const RequestInfo>& info() const { return info_; }
   [[nodiscard]] std::size_t memory_bytes() const;
-  // What its steps ask of the scratch memory, rows aside.
+  // Which parts of the scratch memory its steps and its prompt's scores use.
   [[nodiscard]] ScratchNeeds needs() const;
 
   // Makes room for a history of `length` tokens. If this returns true, `slot()` has changed.
@@ -35,8 +35,8 @@ class StoredRequest {
   // Runs the logits processors on a row. If one fails, keeps its message and returns false.
   bool process(std::span<const std::int32_t> output, std::span<float> row);
 
-  // The job that scores the prompt tokens that follow positions `start` onward, which the caller
-  // has checked. There is none if no score is wanted of them.
+  // The job that scores prompt tokens from the logits at positions `start` onward. Empty if the
+  // request wants none of those tokens scored. The caller has checked that the rows fit the prompt.
   std::optional<ScoreJob> prompt_job(const Logits& logits, int start);
   [[nodiscard]] bool wants_prompt_scores() const { return prompt_.options.logprobs; }
   // Gives the request new prompt scores, with no token scored.
@@ -44,13 +44,14 @@ class StoredRequest {
   // Call before a step. Its output will share the scores, so a later `prompt_job` copies them
   // first.
   void share_prompt_scores();
-  // Call after that step, if it was committed, to drop the scores. It cannot throw, or the step's
-  // tokens would be lost.
+  // Call after that step, if it was committed, to drop the scores. It must not throw, or the caller
+  // would never get the committed tokens.
   void deliver_prompt_scores() noexcept;
 
  private:
   void upload_history(const Slot& host_slot, std::span<const std::int32_t> prompt,
                       std::span<const std::int32_t> output);
+  // The capacity to give a history of `length` tokens, with room to grow.
   [[nodiscard]] int capacity_for(std::int64_t length) const;
   void set_prompt_scores(std::shared_ptr<const Scores> scores);
 
@@ -70,6 +71,7 @@ class StoredRequest {
   PromptReport prompt_;
   Buffer prompt_named_ids_;
   bool prompt_scores_shared_ = false;
+  // Made ahead, so that `deliver_prompt_scores` allocates nothing.
   std::shared_ptr<const RequestInfo> info_once_delivered_;
 };
 

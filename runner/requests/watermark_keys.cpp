@@ -8,7 +8,7 @@
 namespace samedraw {
 namespace {
 
-// SHA-256's constants: the first 32 bits of the fractions of some root of the first primes.
+// SHA-256's constants: for each of the first primes, the first 32 fractional bits of its `root`.
 template <std::size_t kCount>
 std::array<std::uint32_t, kCount> root_fractions(double (*root)(double)) {
   std::array<std::uint32_t, kCount> words{};

@@ -1,4 +1,4 @@
-// A checked step.
+// A step that has been checked and laid out, and that can be run any number of times.
 #pragma once
 
 #include "runner/outputs/manifest.h"
@@ -6,20 +6,23 @@
 
 namespace samedraw {
 
+class Stepper;
+
 struct Batch {
+  const Stepper* owner = nullptr;  // which alone can run it
   std::shared_ptr<const Manifest> manifest;
-  // By entry.
-  std::vector<int> slots;
-  std::vector<std::uint64_t> serials;
-  std::vector<TokenIds> host_drafts;  // or empty
+  // These three have an element for each entry of `req_ids`.
+  std::vector<int> slots;              // -1 for an idle row
+  std::vector<std::uint64_t> serials;  // to notice that a slot now has another request
+  std::vector<TokenIds> host_drafts;   // empty unless the drafts came as lists
+  // The most drafts that one request reads from `RunOptions::draft_token_ids`.
   int max_device_drafts = 0;
-  // Rows of requests that have logits processors.
+  // How many rows belong to requests that have logits processors.
   int processed_rows = 0;
-  // Only for a proposal: the most drafts that may come before its rows.
+  // Set only for a proposal: the most drafts that may come before its rows.
   std::optional<int> earlier_drafts;
-  // Whether it is part of another batch, which makes the room for its tokens.
-  bool has_room = false;
-  const void* owner = nullptr;
+  // Whether it is part of another batch, which has made room in the histories for its tokens.
+  bool is_part = false;
 };
 
 }  // namespace samedraw

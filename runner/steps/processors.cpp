@@ -3,12 +3,12 @@
 #include <cmath>
 #include <utility>
 
-#include "runner/outputs/manifest.h"
 #include "runner/steps/stepper.h"
 
 namespace samedraw {
 namespace {
 
+// Rounds up, so that the next array starts where a vector can be loaded.
 constexpr std::size_t in_vectors(std::size_t bytes) { return (bytes + 15) / 16 * 16; }
 
 TokenIds drafts_of(Backend& backend, const Batch& batch, const StepJob& job, int entry) {
@@ -31,7 +31,7 @@ void for_each_with_processors(RequestTable& requests, const Batch& batch, bool a
   }
 }
 
-// Copies `bytes` of each row to `next`, which then moves past them, and returns the copy.
+// Copies the first `bytes` of each row to `next`. Returns the copy, and moves `next` past it.
 template <class Matrix>
 const void* copy_of(Backend& backend, const Matrix& matrix, std::size_t bytes, std::byte*& next) {
   std::vector<Copy> copies;
@@ -41,7 +41,7 @@ const void* copy_of(Backend& backend, const Matrix& matrix, std::size_t bytes, s
   return std::exchange(next, next + in_vectors(matrix.rows * bytes));
 }
 
-// The bytes of a row of each array that the caller lends a step.
+// How many bytes a row has in each of the caller's three arrays. 0 if the array is absent.
 struct InputRows {
   std::size_t logits, grammar, drafts;
 
@@ -93,7 +93,8 @@ Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& bat
     copy_inputs(backend, job, buffer.get() + inputs_at);
     backend.fill(job.processed, 0, cells + rows);
   }
-  // An edited row has no NaN, so this marks the rows that a request cannot reach.
+  // Rows that a request cannot reach, such as those after a draft that ends it, are not written.
+  // They stay NaN, which no edited row has.
   for_each_with_processors(requests, batch, all_rows, [&](int entry, auto&, std::size_t first) {
     fill_rows(first, batch.manifest->entries[entry].rows, ~0U);
   });

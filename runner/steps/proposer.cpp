@@ -1,13 +1,13 @@
 #include "runner/steps/proposer.h"
 
-#include "runner/outputs/manifest.h"
+#include "runner/checks.h"
 #include "samedraw/limits.h"
 #include "sampling/support/refuse.h"
 
 namespace samedraw {
 namespace {
 
-// The same entries, of requests that ask for no results but their tokens.
+// `manifest`, changed so that no request asks for logprobs, which a proposal does not write.
 std::shared_ptr<const Manifest> tokens_only(const std::shared_ptr<const Manifest>& manifest) {
   std::shared_ptr<Manifest> changed;
   for (std::size_t i = 0; i < manifest->entries.size(); ++i) {
@@ -22,6 +22,17 @@ std::shared_ptr<const Manifest> tokens_only(const std::shared_ptr<const Manifest
   return changed ? changed : manifest;
 }
 
+void check_drafts(const Batch& batch, const IntMatrix& drafts) {
+  if (drafts.data == nullptr && drafts.rows == 0 && drafts.columns == 0) return;
+  if (drafts.rows != std::ssize(batch.slots))
+    refuse("draft_token_ids has ", drafts.rows, " rows, but req_ids has ", batch.slots.size());
+  if (drafts.columns > batch.earlier_drafts) {
+    refuse("draft_token_ids has ", drafts.columns, " columns, but the proposal was prepared for ",
+           batch.earlier_drafts.value_or(0));
+  }
+  check_has_data("draft_token_ids", drafts);
+}
+
 }  // namespace
 
 Proposer::Proposer(const RunnerConfig& config, std::shared_ptr<Backend> backend,
@@ -34,39 +45,10 @@ Proposer::Proposer(const RunnerConfig& config, std::shared_ptr<Backend> backend,
 std::shared_ptr<const Batch> Proposer::prepare(const std::vector<ReqId>& req_ids,
                                                std::int64_t max_drafts) {
   check_range<LimitError>("a request's number of drafts", max_drafts, 0, kMaxDrafts);
-  check_range<LimitError>("a step's number of rows", std::ssize(req_ids), 0, kMaxRows);
-  auto batch = std::make_shared<Batch>();
-  auto manifest = std::make_shared<Manifest>();
-  batch->owner = &stepper_;
-  batch->slots = requests_.slots_of(req_ids);
-  batch->earlier_drafts = static_cast<int>(max_drafts);
-  batch->serials.reserve(req_ids.size());
-  manifest->vocab_size = config_.vocab_size;
-  manifest->entries.reserve(req_ids.size());
-  for (const int slot : batch->slots) {
-    const RequestTable::Record* record = requests_.record(slot);
-    manifest->add(nullptr, 1);  // which leaves no room for logprobs
-    batch->serials.push_back(record == nullptr ? 0 : record->serial);
-    if (record == nullptr) continue;
-    manifest->entries.back().request = record->request.info();
-    if (record->request.has_processors()) ++batch->processed_rows;
-  }
-  batch->manifest = std::move(manifest);
+  std::shared_ptr<const Batch> batch =
+      stepper_.prepare_proposal(req_ids, static_cast<int>(max_drafts));
   if (!saved_states_) saved_states_ = backend_->allocate(sizeof(SlotState) * config_.max_num_reqs);
-  stepper_.staged_entries(batch, {});
   return batch;
-}
-
-void Proposer::check_drafts(const Batch& batch, const IntMatrix& drafts) const {
-  if (drafts.data == nullptr && drafts.rows == 0 && drafts.columns == 0) return;
-  if (drafts.rows != std::ssize(batch.slots))
-    refuse("draft_token_ids has ", drafts.rows, " rows, but req_ids has ", batch.slots.size());
-  if (drafts.columns > batch.earlier_drafts) {
-    refuse("draft_token_ids has ", drafts.columns, " columns, but the proposal was prepared for ",
-           batch.earlier_drafts.value_or(0));
-  }
-  if (drafts.data == nullptr && drafts.rows > 0 && drafts.columns > 0)
-    refuse("draft_token_ids has ", drafts.rows, " rows but no data");
 }
 
 Output Proposer::run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
@@ -80,11 +62,12 @@ Output Proposer::run(const std::shared_ptr<const Batch>& batch, const Logits& lo
   check_drafts(*batch, drafts);
 
   DraftJob job{.slots = requests_.slots(),
-               .entries = stepper_.staged_entries(batch, run),
+               .entries = stepper_.entries_on_device(batch, run),
                .num_entries = static_cast<int>(batch->slots.size()),
                .token_ids = drafts,
                .saved = as<SlotState>(saved_states_),
                .undo = false};
+  // The first call puts the drafts in the histories, and the second takes them out.
   const auto run_job = [&] {
     if (drafts.rows > 0 && drafts.columns > 0) backend_->run(job);
     job.undo = true;

@@ -16,18 +16,16 @@ class Proposer {
              const ProposeOptions& options);
 
   // As in `Stepper`.
-  void unstage() { stepper_.unstage(); }
+  void forget_upload() { stepper_.forget_upload(); }
   [[nodiscard]] std::size_t memory_bytes() const;
 
  private:
-  void check_drafts(const Batch& batch, const IntMatrix& drafts) const;
-
   const RunnerConfig& config_;
   std::shared_ptr<Backend> backend_;
   RequestTable& requests_;
-  // Not the runner's, so that a proposal leaves a prepared step staged.
+  // Apart from the runner's own, so that a proposal does not overwrite a prepared step's upload.
   Stepper stepper_;
-  Buffer saved_states_;  // by slot
+  Buffer saved_states_;  // by slot: each request's state before the drafts went in
 };
 
 }  // namespace samedraw

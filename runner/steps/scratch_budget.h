@@ -10,25 +10,25 @@ class RequestTable;
 
 class ScratchBudget {
  public:
-  // Every so many steps a "review" shrinks the memory to the most that was needed since the
-  // previous one.
+  // After this many steps a review shrinks the memory to the most that was needed since the last
+  // review.
   static constexpr int kStepsPerReview = 64;
 
   ScratchBudget(int vocab_size, Backend& backend);
 
-  // For one call's rows or grammar.
+  // Reserves for one call, such as for its number of rows or its grammar.
   void reserve(const ScratchNeeds& needs);
-  // For a request that is about to be added.
+  // Reserves for a request that is about to be added.
   void reserve_for_request(const ScratchNeeds& needs);
   // Reserves for the rest of the runner's life, since a graph may be replayed without the host
   // knowing.
   void pin(const ScratchNeeds& needs);
-  // The same, for all that any request could need.
+  // Pins all that any request could need.
   void pin_most();
 
   // Reserves for a step's rows, and holds a review when one is due.
   void start_step(std::int64_t rows, const RequestTable& requests);
-  // Gives up what requests needed without waiting for a review, since no step may come soon.
+  // Frees the memory that was reserved for requests. An empty runner may not see a review for long.
   void after_last_request() noexcept;
 
  private:

@@ -1,4 +1,5 @@
-// Checks, stages and launches steps.
+// Takes a step in two halves. `prepare` checks it, lays out its output and uploads an `Entry` for
+// each request. `run` launches it, and is all that a CUDA graph has to capture.
 #pragma once
 
 #include <map>
@@ -16,21 +17,36 @@ class Stepper {
 
   std::shared_ptr<const Batch> prepare(const std::vector<ReqId>& req_ids,
                                        const PrepareOptions& options, bool flat_top_n);
-  // `launch` takes the place of the backend and of the logits processors.
+  // A step that has a row for each request, and no room for logprobs. See `Proposer`.
+  std::shared_ptr<const Batch> prepare_proposal(const std::vector<ReqId>& req_ids, int max_drafts);
+  // A step of only the `picked` entries of `whole`, whose output has the same arrays and widths.
+  // With `in_place` the other entries stay, as idle rows, so that it reads the same logits as
+  // `whole`.
+  std::shared_ptr<const Batch> part_of(const Batch& whole, const std::vector<bool>& picked,
+                                       bool in_place);
+
+  // `trace` gets the row after each stage. If there is a `launch`, it gets the job in place of the
+  // backend, and no logits processor is called.
   Output run(const std::shared_ptr<const Batch>& batch, const Logits& logits,
              const RunOptions& options, float* trace = nullptr,
              const std::function<void(const StepJob&)>& launch = {});
   void check_run(const Batch& batch, const Logits& logits, const RunOptions& options) const;
-  // The batch's entries on the device, which it uploads unless they are there for such a run.
-  const Entry* staged_entries(const std::shared_ptr<const Batch>& batch, const RunOptions& options);
+  // Uploads the batch's entries, unless the last upload was theirs and suits `options`.
+  const Entry* entries_on_device(const std::shared_ptr<const Batch>& batch,
+                                 const RunOptions& options);
 
   // Makes the next `run` upload its batch again, and reserve room again in its requests' histories.
-  void unstage() { staged_.reset(); }
+  void forget_upload() { uploaded_.reset(); }
   [[nodiscard]] std::size_t memory_bytes() const;
 
  private:
-  std::byte* staging_for(const Manifest& manifest);
-  void stage(const std::shared_ptr<const Batch>& batch, bool all_processed = false);
+  // A batch with its slots, and no manifest yet.
+  std::shared_ptr<Batch> new_batch(const std::vector<ReqId>& req_ids);
+  std::byte* device_buffer_for(const Manifest& manifest);
+  // Also makes room in the requests' histories for the step's tokens.
+  void upload(const std::shared_ptr<const Batch>& batch, bool for_batch_processor = false);
+  [[nodiscard]] StepJob job_for(const Batch& batch, const Logits& logits, const RunOptions& options,
+                                const Output& out, bool capturing) const;
   [[nodiscard]] std::shared_ptr<const Manifest> current_manifest(const Batch& batch) const;
   [[nodiscard]] Buffer output_memory(std::size_t bytes, const Output* given) const;
 
@@ -38,19 +54,19 @@ class Stepper {
   std::shared_ptr<Backend> backend_;
   RequestTable& requests_;
   ScratchBudget& scratch_;
-  // Device buffers for the uploads of `stage`, by size. None is moved or freed, so a captured
-  // launch reads every later batch of its shape from the same address.
-  std::map<std::size_t, Buffer> staging_;
-  std::vector<std::byte> host_staging_;
-  // The batch that was staged last, as long as its requests have room for one more run of it.
-  std::shared_ptr<const Batch> staged_;
-  // Whether it was staged for a batch processor.
-  bool all_processed_ = false;
+  // Where batches are uploaded to, by size. None is moved or freed, so a captured launch reads
+  // every later batch of its shape from the same address.
+  std::map<std::size_t, Buffer> device_buffers_;
+  std::vector<std::byte> host_buffer_;
+  // The batch that was uploaded last, until a run of it uses up the room in its histories.
+  std::shared_ptr<const Batch> uploaded_;
+  bool uploaded_for_batch_processor_ = false;
 };
 
-// Has the backend write out the edited rows of the requests with logits processors, or all rows if
-// there is a batch processor. Runs the first kind on the host and then the second, and points `job`
-// at the results, which last as long as the returned buffer. `allocate` may be empty.
+// Runs a step's logits processors. The backend first writes out the edited rows of the requests
+// that have processors, or all rows if there is a `batch_processor`. The requests' own processors
+// then change their rows on the host, and the `batch_processor` changes all rows on the device.
+// Points `job` at the results, which last as long as the returned buffer. `allocate` may be empty.
 Buffer run_processors(Backend& backend, RequestTable& requests, const Batch& batch,
                       const BatchProcessor& batch_processor, const Allocator& allocate,
                       StepJob& job);

@@ -5,7 +5,8 @@ import torch
 
 from reference.engine import Engine
 from reference.scenarios import Scenario
-from samedraw import SamplingParams, sample
+from samedraw import _C, Output, SamplingParams, sample
+from samedraw.runner import runner_options
 
 FLAT = torch.zeros(3, 5000)
 SEEDED = SamplingParams(seed=5)
@@ -89,3 +90,14 @@ def test_a_failed_row_has_the_callers_message_and_leaves_the_others_alone():
 
 def test_a_batch_may_be_empty():
     assert sample(torch.empty(0, 4), SEEDED).tolists().req_ids == []
+
+
+@pytest.mark.parametrize("bad", [-5, "two"])
+def test_a_row_of_an_engines_batch_whose_logprobs_is_bad_fails_alone(bad):
+    options = runner_options(FLAT.shape[1], seed=0)
+    columns = {"logprobs": [1, bad, 1]}
+    rows = (columns, [{}, {}, {}], None, None, [0, 0, 0])
+    lists = Output(_C.sample_columns(options, FLAT, *rows, None, None)).tolists()
+    assert [len(tokens) for tokens in lists.sampled_token_ids] == [1, 0, 1]
+    assert list(lists.errors) == ["1"]
+    assert lists.errors["1"].startswith("logprobs must be")

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "dp/group/channel.h"
-#include "dp/request_wire.h"
 #include "runner/outputs/assemble.h"
 #include "runner/outputs/manifest.h"
 #include "samedraw/dp/merged_batch.h"
@@ -117,11 +116,11 @@ TEST(Packing, ParametersArriveAsTheyWereSent) {
   params.prompt_logprob_token_ids = TokenLists{{4, -1}, {}};
   params.repetition_detection = RepetitionDetection{1, 2, 3};
   params.filter_order = filter_preset("llama.cpp");
-  Writer writer;
-  dp::write_params(writer, params);
-  Reader reader(writer.bytes(), "parameters");
-  const SamplingParams read = dp::read_params(reader);
-  reader.finish();
+  params.thinking_params = ThinkingParams{.top_k = 4, .p_less = true};
+  params.exponential_decay_length_penalty = LengthPenalty{2, 1.5};
+  params.completion_index = 3;
+  const auto read = dp::decode<SamplingParams>(dp::encode(params), "parameters");
+  EXPECT_EQ(read.completion_index, 3);
   for_each_field([&](const Field& field, auto member) {
     if constexpr (!std::is_same_v<decltype(member), decltype(&SamplingParams::logits_processors)>) {
       EXPECT_TRUE(read.*member == params.*member) << field.name;

@@ -87,6 +87,14 @@ def bad_calls(rank, runner):
             VOCAB, watermark=Watermark(key=KEY, scheme=pick("vllm", "sglang"))
         ),
         OTHER_KEY: lambda: dp.ShardedRunner(VOCAB, watermark=Watermark(key=pick(KEY, KEY + 2**63))),
+        "alpha 0.1, but rank 1 has vllm with context_width 4, alpha 0.10000001": (
+            lambda: dp.ShardedRunner(
+                VOCAB, watermark=Watermark(key=KEY, alpha=pick(0.1, 0.10000001))
+            )
+        ),
+        "rank 1: it has a seed, but rank 0 has none": lambda: dp.ShardedRunner(
+            VOCAB, seed=pick(None, 5)
+        ),
         "disagree on layout": lambda: dp.ShardedRunner(VOCAB, layout=pick("rows", "vocab")),
         "disagree on lockstep": lambda: dp.ShardedRunner(VOCAB, lockstep=pick(False, True)),
         "layout must be one of": lambda: dp.ShardedRunner(VOCAB, layout=pick("rows", "cols")),

@@ -152,6 +152,18 @@ TEST(Runner, RefusesRowsThatOverlap) {
   expect_refused("stride", [&] { runner.step({"a", "b"}, {cells.data(), DType::float32, 2, 3}); });
 }
 
+TEST(Runner, RefusesAMatrixThatHasAShapeButNoData) {
+  const std::vector<float> row(4);
+  const Logits logits{row.data(), DType::float32, 1, 4};
+  const IntMatrix hollow{nullptr, 1, 1, 1};
+  Runner runner({.vocab_size = 4});
+  runner.add_request("a", {}, {});
+  expect_refused("grammar_bitmask has 1 rows but no data",
+                 [&] { runner.step({"a"}, logits, {.grammar_bitmask = hollow}); });
+  expect_refused("token_ids has 1 rows but no data", [&] { runner.append({"a"}, hollow); });
+  EXPECT_THAT(runner.output_token_ids("a"), ElementsAre());
+}
+
 TEST(Runner, NormalisesTheLargestVocabulary) {
   const std::vector<std::uint16_t> zeros(kMaxVocabSize);
   Runner runner({.vocab_size = kMaxVocabSize});

@@ -114,7 +114,7 @@ class Attributes:
     logprob_token_ids: list[int] | None
     """Reports the logprobs of these tokens."""
     logprobs_mode: str
-    """The stage that reported values come from."""
+    """The distribution that reported values come from."""
     prompt_logprobs: int | None
     """Like logprobs, for the prompt's tokens."""
     prompt_logprob_start: int
@@ -134,7 +134,7 @@ class Attributes:
     max_kept_tokens: int | None
     """Cuts a reported set to its first so many tokens, and flags it. By default none is cut."""
     return_entropy: bool
-    """Reports the entropy, in nats, of the stage that logprobs_mode names."""
+    """Reports the entropy, in nats, of the distribution that logprobs_mode names."""
     logits_processors: list[LogitsProcessor] | None
     """Functions (prompt ids, output ids, fp32 row) -> row that run after the built-in edits."""
     penalty_last_n: int | None

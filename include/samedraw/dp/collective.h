@@ -19,8 +19,9 @@ struct Transfer {
   std::span<const std::size_t> received_bytes;
   // The cudaStream_t to order the transfer on, when the memory is a GPU's.
   void* stream = nullptr;
-  // Set if the ranks have not compared their calls, so that one which has drifted may send another
-  // size. The transport should then throw, or deliver as much as fits, and not end the process.
+  // Set if the ranks have not compared their calls, so a rank that has drifted may send an
+  // unexpected size. The transport should then throw, or deliver as much as fits, and not end the
+  // process.
   bool sizes_unchecked = false;
 };
 

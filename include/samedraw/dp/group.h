@@ -53,8 +53,8 @@ class Group {
   void set_stream(void* stream);
   [[nodiscard]] void* stream() const;
 
-  // Takes the place of a call that this rank cannot make, so that the others throw `error`.
-  // `error_type` may name a class in samedraw/errors.h.
+  // Call this in place of a call that this rank cannot make. The other ranks' calls then throw
+  // `error`. `error_type` may name a class in samedraw/errors.h.
   void abandon(std::string_view error, Status status = Status::refused,
                std::string_view error_type = {});
 

@@ -26,7 +26,7 @@ struct RankStep {
   std::vector<std::string> removed = {};
   // Absent, or in host memory, with a row for each entry of `req_ids` and each draft.
   IntMatrix grammar_bitmask = {};
-  // Arrivals that the caller itself has found to be bad, with the causes.
+  // New requests that the caller itself has found to be bad, with the causes.
   RequestErrors refused = {};
 };
 
@@ -37,13 +37,14 @@ struct MergedBatch {
   // For `scatter`.
   std::vector<std::vector<OwnedReqId>> req_ids_per_rank;
   // For `scatter` too: by rank, the requests that `OnError::fail` failed. Their rows are idle in
-  // `req_ids`. A failed arrival that has no row is at the end of its rank's list.
+  // `req_ids`. A new request that fails and is not part of the step is added to the end of its
+  // rank's list in `req_ids_per_rank`, so that the rank still gets its error.
   std::vector<RequestErrors> errors_per_rank = {};
   // The step's bitmask, row after row, in host memory. Empty if no rank masks a token.
   std::vector<std::int32_t> grammar_words = {};
   int words_per_row = 0;
 
-  // For `RunOptions`, once it is on the runner's device.
+  // `grammar_words` as a matrix. For a runner on a GPU, copy it there first.
   [[nodiscard]] IntMatrix grammar_bitmask() const {
     if (grammar_words.empty()) return {};
     return {grammar_words.data(), std::ssize(grammar_words) / words_per_row, words_per_row,
@@ -51,16 +52,18 @@ struct MergedBatch {
   }
 };
 
-// What follows from a fault in one request: a bad arrival or draft, or an unknown or repeated id.
+// What happens if one request is bad: it cannot be added, a draft is outside the vocabulary, or its
+// id is unknown or repeated.
 enum class OnError : std::uint8_t {
   raise,  // every rank throws, and the runner is as it was
   fail,   // that request alone fails
 };
 
-// Applies every rank's removals, then every rank's arrivals, to the runner on `dst`, which alone
-// needs one and alone gets the batch. With `stride`, idle rows pad each rank to that many rows.
-// If a rank's call is bad as a whole, every rank throws and the runner is as it was. Where the
-// other ranks have not waited for `dst`, they throw at their next call.
+// Applies every rank's removals, and then adds every rank's new requests, to the runner on `dst`.
+// Only `dst` needs a runner, and only it gets the batch. With `stride`, idle rows pad each rank to
+// that many rows. If a rank's call is bad as a whole, every rank throws and the runner is as it
+// was. The other ranks do not always wait for `dst`, so they may throw its error at their next
+// call.
 std::optional<MergedBatch> gather_requests(Group& group, Runner* runner, const RankStep& step,
                                            std::optional<int> stride = {}, int dst = 0,
                                            OnError on_error = OnError::raise);

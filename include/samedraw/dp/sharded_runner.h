@@ -32,18 +32,20 @@ class ShardedBatch;
 // all of them throw before any request changes. The const calls involve no other rank.
 class ShardedRunner {
  public:
-  // The seed is rank 0's, and the stream the group's. `max_num_reqs` counts the requests of all
-  // ranks. With `lockstep` the ranks do not compare their calls beforehand: only steps,
-  // `score_prompt` and `trace` communicate, and a bad call throws on its own rank. A step's
-  // messages carry a digest of the calls. If the digests differ it throws, or on a GPU fails all of
-  // its requests.
+  // All ranks use rank 0's seed. If rank 0 has none, a seed on another rank is refused. The stream
+  // is the group's, and `max_num_reqs` counts the requests of all ranks.
+  //
+  // With `lockstep` the ranks do not compare their calls beforehand: only steps, `score_prompt` and
+  // `trace` communicate, and a bad call throws on its own rank. A step's messages carry a digest of
+  // the calls. If the digests differ the step throws, or on a GPU fails all of its requests.
   ShardedRunner(RunnerConfig config, std::shared_ptr<Group> group, Layout layout,
                 bool lockstep = false);
   ShardedRunner(ShardedRunner&&) noexcept;
   ShardedRunner& operator=(ShardedRunner&&) noexcept;
   ~ShardedRunner();
 
-  // Every rank keeps the request. Its owner is the rank that has the fewest, and stays so.
+  // Every rank keeps the request. Its owner is the rank that owns the fewest now, and never
+  // changes.
   void add_request(std::string_view req_id, std::span<const std::int32_t> prompt_token_ids,
                    const SamplingParams& params,
                    std::span<const std::int32_t> output_token_ids = {},
@@ -71,7 +73,8 @@ class ShardedRunner {
   std::vector<TracedStage> trace(std::string_view req_id, const RankLogits& logits,
                                  const IntMatrix& grammar_bitmask = {});
 
-  // In lockstep, takes the place of a call that this rank has refused by itself.
+  // In lockstep, call this if your own checks refuse a call on this rank. If the other ranks made
+  // that call, the next step then finds that the ranks differ.
   void note_refused_call();
 
   void reserve();
@@ -85,7 +88,7 @@ class ShardedRunner {
   [[nodiscard]] const RunnerConfig& config() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] bool contains(std::string_view req_id) const;
-  // On this rank.
+  // These two count only this rank's memory.
   [[nodiscard]] std::size_t memory_bytes() const;
   [[nodiscard]] std::size_t scratch_bytes() const;
 

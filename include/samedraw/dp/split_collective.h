@@ -11,7 +11,8 @@
 
 namespace samedraw::dp {
 
-// For a transport that takes one array each way, and the sizes that split it among the ranks.
+// For a transport whose all-to-all takes one array to send and one to fill, each with the sizes
+// that split it among the ranks.
 class SplitCollective : public Collective {
  public:
   void all_to_all(const Transfer& transfer) final {
@@ -24,7 +25,7 @@ class SplitCollective : public Collective {
       return exchange(split);
     }
     // Gloo accepts a message that is shorter than its buffer, but a longer one ends the process. So
-    // each gets room to spare, whose pages are never touched while the ranks agree.
+    // each message gets spare room. Those pages are never touched while the ranks agree.
     constexpr std::int64_t kSpareBytes = std::int64_t{64} << 20;
     for (int from = 0; from < size(); ++from)
       room[from] += from == rank() ? 0 : kSpareBytes / size();
@@ -42,7 +43,7 @@ class SplitCollective : public Collective {
 
  protected:
   struct Split {
-    // One or more runs, which make the array when they are joined.
+    // The array to send, in one or more runs of memory that must be joined.
     std::vector<ByteSpan> sent;
     std::vector<std::int64_t> sent_bytes;
     std::span<std::byte> received;

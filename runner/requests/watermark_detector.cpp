@@ -1,5 +1,4 @@
-#include "samedraw/watermark.h"
-
+// Looks for a watermark in a text.
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -7,6 +6,7 @@
 
 #include "runner/requests/watermark_keys.h"
 #include "samedraw/limits.h"
+#include "samedraw/watermark.h"
 #include "sampling/rules/watermark.h"
 #include "sampling/support/float_mode.h"
 #include "sampling/support/refuse.h"
@@ -25,8 +25,8 @@ double gamma_tail(double shape, double x) {
   const double factor = std::exp(shape * std::log(x) - x - lgamma_r(shape, &sign));
   if (x < shape + 1) {  // The power series of the other tail.
     double sum = 1 / shape;
-    double term = sum;
-    for (int k = 1; term > sum * kPrecision; ++k) sum += term *= x / (shape + k);
+    double addend = sum;
+    for (int k = 1; addend > sum * kPrecision; ++k) sum += addend *= x / (shape + k);
     return std::max(1 - factor * sum, 0.0);
   }
   // Legendre's continued fraction, from a depth at which it has converged.
@@ -45,39 +45,12 @@ void check_ids(const char* name, IdSpan ids) {
 
 }  // namespace
 
-WatermarkScheme parse_watermark_scheme(std::string_view name) {
-  const auto* found = std::ranges::find(kWatermarkSchemeNames, name);
-  if (found == kWatermarkSchemeNames.end())
-    refuse("a watermark's scheme must be one of ", join(kWatermarkSchemeNames));
-  return static_cast<WatermarkScheme>(found - kWatermarkSchemeNames.begin());
-}
-
-void Watermark::validate() const {
-  if (static_cast<std::size_t>(scheme) >= kWatermarkSchemeNames.size()) parse_watermark_scheme("");
-  if (context_width < 1 || context_width > kMaxContextWidth)
-    refuse("a watermark's context_width must be in [1, ", kMaxContextWidth, "]");
-  if (max_history.value_or(0) < -1) refuse("a watermark's max_history must be -1 or more");
-  if (!(max_probability > 0 && max_probability <= 1))
-    refuse("a watermark's max_probability must be in (0, 1]");
-  if (scheme == WatermarkScheme::vllm) {
-    if (second_key)
-      refuse("the scheme 'vllm' takes no second_key: give alpha, and both keys come from the one");
-    if (alpha && !(*alpha >= 0 && *alpha <= 1)) refuse("a watermark's alpha must be in [0, 1]");
-  } else if (alpha) {
-    if (!second_key) refuse("in the scheme 'sglang', a watermark's alpha needs a second_key");
-    if (!(*alpha > 0 && *alpha < 1)) refuse("a watermark's alpha must be in (0, 1)");
-  }
-}
-
-bool Watermark::completions_differ() const {
-  return scheme == WatermarkScheme::vllm && alpha && *alpha > 0 && *alpha < 1;
-}
-
 Detection Watermark::detect(IdSpan token_ids, IdSpan prompt_token_ids) const {
   validate();
   check_ids("token_ids", token_ids);
   const StandardFloatMode mode;
-  // The text, after what its first contexts reach into: padding for vLLM, and else the prompt.
+  // The first tokens' contexts start before the text: in padding for vLLM, and in the prompt for
+  // SGLang. `ids` has that start, and then the text.
   const bool padded = scheme == WatermarkScheme::vllm;
   const IdSpan tail =
       prompt_token_ids.last(std::min<std::size_t>(prompt_token_ids.size(), context_width));
@@ -106,7 +79,7 @@ Detection Watermark::detect(IdSpan token_ids, IdSpan prompt_token_ids) const {
     if (second > 0) score += second * score_under(keys.second);
   }
   const auto count = static_cast<int>(seen.size());
-  // The weighted sum is taken for a Gamma variable with the same mean and variance.
+  // The weighted sum is approximated by a Gamma variable with the same mean and variance.
   const double variance = (1 - second) * (1 - second) + second * second;
   return {score, count, gamma_tail(count / variance, score / variance)};
 }
