@@ -70,8 +70,7 @@ class DrawPass {
   [[nodiscard]] Key hash_tiles(const Layer& layer, TileRange range, Key best,
                                Lookahead& ahead) const {
     for (int group = range.begin; group < range.end; group += kTileGroup) {
-      const std::uint64_t tiles = tiles_where(
-          row_, range, group, [=](Floats x) { return (x >= layer.least) & (x <= layer.most); });
+      const std::uint64_t tiles = tiles_in(row_, group, range.end, layer);
       if (tiles != 0) best = run_group(group, tiles, best, ahead);
     }
     return best;

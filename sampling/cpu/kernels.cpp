@@ -12,6 +12,7 @@ namespace {
 template <class Job>
 void run(const Worker& worker, const Job& job, int index) {
   CpuTeam team(worker);
+  if constexpr (std::is_same_v<Job, StepJob>) team.start_entry(job, index);
   run_entry(team, job, index);
 }
 

@@ -1,4 +1,4 @@
-// Finds a cut in a list of keys: a weighted radix select while the list is long, then quickselect.
+// Finds a cut in a list of keys: a weighted radix select, until only a few keys are left.
 #pragma once
 
 #include "sampling/cpu/kernels.h"
@@ -68,36 +68,17 @@ inline bool narrow_by_histogram(Candidates& left) {
   return true;
 }
 
-// A weighted quickselect with a branch-free partition. `others` has room for the candidates.
-inline Level quickselect(Candidates left, WeightedLevel* others) {
-  for (std::uint32_t random = 1;;) {
-    random = random * 1664525U + 1013904223U;
-    const Level pivot = left.items[(std::uint64_t{random} * left.count) >> 32].level;
-    int above = 0;
-    int below = 0;
-    Mass weight_above = 0;
-    Mass weight_reached = 0;
-    for (int i = 0; i < left.count; ++i) {
-      const WeightedLevel item = left.items[i];
-      const auto is_above = static_cast<Mass>(item.level > pivot);
-      const auto is_below = static_cast<Mass>(item.level < pivot);
-      left.items[above] = item;
-      others[below] = item;
-      above += static_cast<int>(is_above);
-      below += static_cast<int>(is_below);
-      weight_above += item.weight & (0 - is_above);
-      weight_reached += item.weight & (is_below - 1);
-    }
-    if (weight_above >= left.need) {
-      left.count = above;
-    } else if (weight_reached >= left.need) {
-      return pivot;
-    } else {
-      WeightedLevel* const used = left.items;
-      left = {others, below, left.need - weight_reached};
-      others = used;
-    }
+// The cut among a few candidates. Comparing every pair takes no branch.
+inline Level select_among_few(const Candidates& left) {
+  Level cut = 0;
+  for (int i = 0; i < left.count; ++i) {
+    const Level level = left.items[i].level;
+    Mass reached = 0;
+    for (int j = 0; j < left.count; ++j)
+      reached += left.items[j].weight & (0 - static_cast<Mass>(left.items[j].level >= level));
+    cut = greater(cut, reached >= left.need ? level : 0);
   }
+  return cut;
 }
 
 // `items` has room for kCpuListSize.
@@ -111,7 +92,7 @@ inline Cut select_in_list(const Key* keys, int n, const Ranking& ranking, Mass n
   while (left.count > kFew) {
     if (!narrow_by_histogram(left)) return {items[0].level, total};
   }
-  return {quickselect(left, items + kFew), total};
+  return {select_among_few(left), total};
 }
 
 }  // namespace samedraw::SAMEDRAW_ISA

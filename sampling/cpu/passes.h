@@ -199,8 +199,7 @@ SAMEDRAW_PASS inline int bitmap_pass(const Row row, const Band band, std::uint32
   for_tiles_in<true>(row, {0, row.tiles()}, band, [&](const auto& tiles) {
     tiles.for_each(tiles.bits, [&](int tile, const auto* values) {
       for (int half = 0; half < kTileSize; half += 64) {
-        const std::uint64_t bits = test_64(
-            values + half, [&](Floats x) { return (x >= tiles.least) & (x <= tiles.most); });
+        const std::uint64_t bits = in_range(values + half, tiles.least, tiles.most);
         count += __builtin_popcountll(bits);
         const int word = (tile * kTileSize + half) / 32;
         // The bitmap ends with the row, which its last tile may not.
@@ -224,8 +223,7 @@ SAMEDRAW_PASS inline int collect_pass(const Row row, const Band band, Key* keys,
     Key* next = keys + count;
     tiles.for_each(tiles.bits, [&](int tile, const auto* values) {
       for (int half = 0; half < kTileSize; half += 64) {
-        const std::uint64_t bits = test_64(
-            values + half, [&](Floats x) { return (x >= tiles.least) & (x <= tiles.most); });
+        const std::uint64_t bits = in_range(values + half, tiles.least, tiles.most);
         words[filled] = bits;
         starts[filled] = (tile - tiles.first) * kTileSize + half;
         filled += static_cast<int>(bits != 0);

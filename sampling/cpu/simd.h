@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "sampling/row/arithmetic.h"
 #include "sampling/row/row.h"
@@ -35,6 +36,9 @@ using Longs = std::uint64_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
 using Shorts = std::int16_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
 using Halves = std::uint16_t __attribute__((vector_size(4 * SAMEDRAW_LANES)));
 
+// A tile's words of a bitmap.
+using TileBits = std::uint32_t __attribute__((vector_size(4 * kTileWords)));
+
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 
@@ -61,14 +65,18 @@ SAMEDRAW_INLINE Words lane_numbers() {
 // These return `b` where `a` is NaN.
 template <class V>
 SAMEDRAW_INLINE V lane_max(V a, V b) {
-#if defined(SAMEDRAW_AVX2)  // GCC would compare and blend
+#if defined(SAMEDRAW_AVX512)  // GCC would compare and blend
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_max_ps(a, b);
+#elif defined(SAMEDRAW_AVX2)
   if constexpr (std::is_same_v<V, Floats>) return _mm256_max_ps(a, b);
 #endif
   return a > b ? a : b;
 }
 template <class V>
 SAMEDRAW_INLINE V lane_min(V a, V b) {
-#if defined(SAMEDRAW_AVX2)
+#if defined(SAMEDRAW_AVX512)
+  if constexpr (std::is_same_v<V, Floats>) return _mm512_min_ps(a, b);
+#elif defined(SAMEDRAW_AVX2)
   if constexpr (std::is_same_v<V, Floats>) return _mm256_min_ps(a, b);
 #endif
   return a < b ? a : b;
@@ -116,6 +124,56 @@ SAMEDRAW_INLINE std::uint64_t bitmask(Ints mask) {
   std::uint64_t bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= std::uint64_t{mask[i] & 1U} << i;
   return bits;
+#endif
+}
+
+// The same for two comparisons of 16-bit lanes, one after the other.
+SAMEDRAW_INLINE std::uint64_t bitmask(Shorts first, Shorts second) {
+#if defined(SAMEDRAW_AVX512)
+  return _mm512_movepi16_mask(bits_as<__m512i>(first)) |
+         std::uint64_t{_mm512_movepi16_mask(bits_as<__m512i>(second))} << 32;
+#elif defined(SAMEDRAW_AVX2)
+  const __m256i bytes = _mm256_packs_epi16(bits_as<__m256i>(first), bits_as<__m256i>(second));
+  return static_cast<unsigned>(_mm256_movemask_epi8(_mm256_permute4x64_epi64(bytes, 0xd8)));
+#elif defined(SAMEDRAW_NEON)
+  constexpr Halves kBits = {1, 2, 4, 8, 16, 32, 64, 128};
+  return vaddvq_u16((bits_as<Halves>(first) & kBits) | (bits_as<Halves>(second) & kBits << 8));
+#else
+  std::uint64_t bits = 0;
+  for (int i = 0; i < 2 * kLanes; ++i)
+    bits |= (std::uint64_t{first[i] & 1U} | std::uint64_t{second[i] & 1U} << 2 * kLanes) << i;
+  return bits;
+#endif
+}
+
+// Lane i is from `if_set` if the tile's token `first` + i has its bit.
+SAMEDRAW_INLINE Floats choose_lanes(TileBits bits, int first, Floats if_set, Floats otherwise) {
+#if defined(SAMEDRAW_AVX512)
+  return _mm512_mask_blend_ps(bits[first / 32] >> first % 32, otherwise, if_set);
+#else
+  const Words lane_bits = (Words{} + (1U << first % 32)) << lane_numbers();
+  return (bits[first / 32] & lane_bits) == 0 ? otherwise : if_set;
+#endif
+}
+
+SAMEDRAW_INLINE Shorts choose_lanes(TileBits bits, int first, Shorts if_set, Shorts otherwise) {
+#if defined(SAMEDRAW_AVX512)
+  return bits_as<Shorts>(_mm512_mask_blend_epi16(bits[first / 32], bits_as<__m512i>(otherwise),
+                                                 bits_as<__m512i>(if_set)));
+#else
+  Halves lane_bits{};
+  Halves copies{};
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    lane_bits[i] = 1 << (first + i) % 16;
+    copies[i] = bits_as<std::array<std::uint16_t, kTileSize / 16> >(bits)[(first + i) / 16];
+  }
+#if defined(SAMEDRAW_AVX2)  // GCC would move each half through a scalar register
+  copies = bits_as<Halves>(_mm256_shuffle_epi8(
+      _mm256_broadcastsi128_si256(bits_as<__m128i>(bits)),
+      _mm256_set1_epi16(static_cast<std::int16_t>(0x0100 + first / 16 * 0x0202))));
+#endif
+  return (copies & lane_bits) == 0 ? otherwise : if_set;
 #endif
 }
 
@@ -168,12 +226,13 @@ SAMEDRAW_INLINE auto fold(V v, F combine) {
   if constexpr (sizeof(V) == 16) {
     return v;
   } else {
-    using Lane = decltype(+v[0]);
-    using Element = std::conditional_t<sizeof(v[0]) == 2, std::uint16_t, Lane>;
-    // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
-    typedef Element Half __attribute__((vector_size(sizeof(V) / 2)));
-    const auto* bytes = reinterpret_cast<const char*>(&v);
-    return fold(combine(load_as<Half>(bytes), load_as<Half>(bytes + sizeof(Half))), combine);
+    constexpr int kHalf = sizeof(V) / sizeof(v[0]) / 2;
+    return fold(
+        [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+          return combine(__builtin_shufflevector(v, v, kLane...),
+                         __builtin_shufflevector(v, v, (kHalf + kLane)...));
+        }(std::make_integer_sequence<int, kHalf>{}),
+        combine);
   }
 }
 

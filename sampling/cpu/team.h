@@ -3,8 +3,9 @@
 
 #include "sampling/cpu/draw_pass.h"
 #include "sampling/cpu/list_select.h"
+#include "sampling/cpu/maxima.h"
 #include "sampling/cpu/passes.h"
-#include "sampling/cpu/repetition.h"
+#include "sampling/cpu/top_k.h"
 
 namespace samedraw::SAMEDRAW_ISA {
 
@@ -40,26 +41,39 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     ahead_ = {row, row + std::int64_t{size / kTileSize} * tile_bytes, tile_bytes};
   }
 
-  Summary summarize(const Row& row, std::int64_t /*index*/) {
+  // Tells the team whose rows it is about to read, so that their first read can do more.
+  void start_entry(const StepJob& job, int index) {
+    const Entry& entry = job.entries[index];
+    if (entry.slot < 0 || (!entry.plan.edits && job.grammar.data == nullptr)) return;
+    grammar_ = job.grammar;
+    slot_ = job.slots.slots + entry.slot;
+    // The penalties' counts then arrive from memory during the first read.
+    const int counted = lesser(job.slots.states[entry.slot].num_counted, kFetchedCounts);
+    for (int i = 0; i < counted; i += 16) {
+      __builtin_prefetch(slot_->history.counted_ids + i, 0, 2);
+      __builtin_prefetch(slot_->history.counts + i, 0, 2);
+    }
+  }
+
+  Summary summarize(const Row& row, std::int64_t index) {
     look_ahead(row.dtype, row.size);
+    const Row masked = with_bitmaps(row, index);
     float* tile_max = worker_.raw_tile_max;
+    float* masked_max = masked.is_edited() ? scratch().tile_max : nullptr;
     const int nans = in_parts(
         row, row.size * size_of(row.dtype) / kBytesPerRead,
         [&](TileRange range, Lookahead& /*ahead*/) {
-          return summarize_tiles(row, range, tile_max);
+          return masked_max == nullptr ? summarize_tiles(row, range, tile_max)
+                                       : summarize_masked(masked, range, tile_max, masked_max);
         },
         [](auto a, auto b) { return a + b; });
-    return {tile_max, nans};
+    return {tile_max, nans, masked_max};
   }
 
   static void refresh(const Row& row, const std::uint32_t* stale, float* tile_max) {
     for_each_where(
         row.tiles(), [=](int tile) { return stale[tile] != 0; },
         [&](int tile) { tile_max[tile] = edited_max(row, tile); });
-  }
-
-  static void lower_repeated(const Row& row, std::uint32_t* stale, float* tile_max) {
-    lower_repeated_maxima(row, stale, tile_max);
   }
 
   static void write_row(const Row& row, float* dense) { write_tiles(row, dense); }
@@ -97,6 +111,10 @@ class CpuTeam : public SerialTeam<CpuTeam> {
     return collect_pass(row, band, keys, room);
   }
 
+  [[nodiscard]] int list_first(const Row& row, const Band& band, int count) const {
+    return list_first_keys(row, band, count, scratch().list);
+  }
+
   static int write_bitmap(const Row& row, const Band& band, std::uint32_t* bitmap) {
     return bitmap_pass(row, band, bitmap);
   }
@@ -129,6 +147,23 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   // The least work that pays for waking a thread, in tiles computed on and in bytes only read.
   static constexpr int kTilesPerPart = 192;
   static constexpr int kBytesPerRead = 240 << 10;
+  static constexpr int kFetchedCounts = 4096;
+
+  // The row under the edits that `Summary::masked_tile_max` covers. It comes back unedited if it
+  // has two masks, or starts inside a word of their bitmaps, and the overlay then rescans its
+  // tiles.
+  [[nodiscard]] Row with_bitmaps(Row row, std::int64_t index) const {
+    if (slot_ == nullptr || worker_.first_id % 32 != 0) return row;
+    const auto* grammar = reinterpret_cast<const std::uint32_t*>(grammar_.row(index));
+    if (grammar != nullptr && slot_->allowed != nullptr) return row;
+    const auto own = [word = worker_.first_id / 32](const std::uint32_t* bitmap) {
+      return bitmap == nullptr ? nullptr : bitmap + word;
+    };
+    row.allowed = own(grammar != nullptr ? grammar : slot_->allowed);
+    row.repetition = slot_->penalties.repetition;
+    if (row.repetition > 1) row.repeated = own(slot_->penalties.prompt);
+    return row;
+  }
 
   [[nodiscard]] int parts_for(const Row& row, const Band& band) const {
     SAMEDRAW_CHECK(!band.empty(), "a pass is over a band that is not empty");
@@ -162,6 +197,9 @@ class CpuTeam : public SerialTeam<CpuTeam> {
 
   const Worker& worker_;
   Lookahead ahead_;
+  // Null unless `start_entry` has found edits.
+  const Slot* slot_ = nullptr;
+  IntMatrix grammar_;
   RowWork work_{};
 };
 

@@ -29,40 +29,76 @@ SAMEDRAW_INLINE void for_each_bit(std::uint64_t bits, int base, F f) {
   for (; bits != 0; bits &= bits - 1) f(base + __builtin_ctzll(bits));
 }
 
-// Bit i says whether test(values[i]) holds, for 64 values.
-template <class T, class Test>
-SAMEDRAW_INLINE std::uint64_t test_64(const T* values, Test test) {
+// Bit i says whether least <= values[i] <= most, for 64 values.
+template <class T>
+SAMEDRAW_INLINE std::uint64_t in_range(const T* values, float least, float most) {
   std::uint64_t bits = 0;
 #pragma GCC unroll 16
-  for (int i = 0; i < 64; i += kLanes) bits |= bitmask(test(load(values + i))) << i;
+  for (int i = 0; i < 64; i += kLanes) {
+    const Floats x = load(values + i);
+    bits |= bitmask((x >= least) & (x <= most)) << i;
+  }
   return bits;
 }
 
-SAMEDRAW_INLINE std::uint64_t bits_at(const std::uint32_t* bitmap, int id) {
-  return load_as<std::uint64_t>(bitmap + id / 32);
+// The same without widening. Flipping a negative value's low 15 bits makes the values rise as
+// signed integers, with -0 at -1 and the NaNs beyond the infinities.
+SAMEDRAW_INLINE std::uint64_t in_range(const BFloat16* values, float least, float most) {
+  const int up = static_cast<int>((ordinal(least) + 0xffff) >> 16) - 0x8000;
+  const int down = static_cast<int>(ordinal(most) >> 16) - 0x8000;
+  const auto low = static_cast<std::int16_t>(up - static_cast<int>(up <= 0));
+  const auto high = static_cast<std::int16_t>(down - static_cast<int>(down < 0));
+  const auto outside = [=](int i) {
+    const auto v = load_as<Shorts>(values + i);
+    const Shorts rising = v ^ (v >> 15 & 0x7fff);
+    return (rising < low) | (rising > high);
+  };
+  std::uint64_t bits = 0;
+#pragma GCC unroll 4
+  for (int i = 0; i < 64; i += 4 * kLanes)
+    bits |= bitmask(outside(i), outside(i + 2 * kLanes)) << i;
+  return ~bits;
 }
 
-// Whether a tile has a bit in a bitmap, which may be null.
-SAMEDRAW_INLINE bool has_bits(const std::uint32_t* bitmap, int tile) {
-  const int id = tile * kTileSize;
-  return bitmap != nullptr && (bits_at(bitmap, id) | bits_at(bitmap, id + 64)) != 0;
+SAMEDRAW_INLINE TileBits bits_of(const std::uint32_t* bitmap, int tile,
+                                 TileBits if_null = TileBits{}) {
+  return bitmap == nullptr ? if_null : load_as<TileBits>(bitmap + tile * kTileWords);
 }
+
+SAMEDRAW_INLINE std::array<std::uint64_t, 2> halves_of(TileBits bits) {
+  return bits_as<std::array<std::uint64_t, 2>>(bits);
+}
+
+SAMEDRAW_INLINE bool any(TileBits bits) { return (halves_of(bits)[0] | halves_of(bits)[1]) != 0; }
 
 // Calls f(its place in the tile) for each token that has its bit.
 template <class F>
-SAMEDRAW_INLINE void for_each_in_tile(const std::uint32_t* bitmap, int tile, F f) {
-  if (bitmap == nullptr) return;
-  for (int half = 0; half < kTileSize; half += 64)
-    for_each_bit(bits_at(bitmap, tile * kTileSize + half), half, f);
+SAMEDRAW_INLINE void for_each_in_tile(TileBits bits, F f) {
+  for_each_bit(halves_of(bits)[0], 0, f);
+  for_each_bit(halves_of(bits)[1], 64, f);
 }
 
 // Whether the tile is whole and unedited, so that it can be read where it is.
 SAMEDRAW_INLINE bool is_plain(const Row& row, int tile) {
-  const int id = tile * kTileSize;
-  return id + kTileSize <= row.size && !has_bits(row.touched, tile) &&
-         !has_bits(row.repeated, tile) &&
-         (row.allowed == nullptr ||
-          ~(bits_at(row.allowed, id) & bits_at(row.allowed, id + 64)) == 0);
+  return (tile + 1) * kTileSize <= row.size &&
+         !any(bits_of(row.touched, tile) | bits_of(row.repeated, tile) |
+              ~bits_of(row.allowed, tile, ~TileBits{}));
+}
+
+// Gives the repetition penalty to the tokens of a tile that are in `row.repeated`.
+SAMEDRAW_INLINE void penalise_tile(const Row& row, int tile, float* out) {
+  constexpr int kFewTokens = 64 / kLanes * 2;
+  const float penalty = row.repetition;
+  const TileBits bits = bits_of(row.repeated, tile);
+  if (__builtin_popcountll(halves_of(bits)[0]) + __builtin_popcountll(halves_of(bits)[1]) <
+      kFewTokens)
+    return for_each_in_tile(bits,
+                            [=](int i) { out[i] = with_repetition_penalty(out[i], penalty); });
+#pragma GCC unroll 16
+  for (int i = 0; i < kTileSize; i += kLanes) {
+    const Floats x = load(out + i);
+    store(out + i, choose_lanes(bits, i, x > 0 ? x / penalty : x * penalty, x));
+  }
 }
 
 // Writes `row.at` of a tile, except that NaN and -0 may stay. Past the row's end it is -inf.
@@ -77,18 +113,14 @@ __attribute__((noinline)) inline void open_tile(const Row& row, int tile, TileBu
   with_values(row, [&](const auto* values) {
     for (int i = 0; i < kTileSize; i += kLanes) store(out + i, load(values + begin + i));
   });
-  for_each_in_tile(row.repeated, tile, [out, penalty = row.repetition](int i) {
-    out[i] = with_repetition_penalty(out[i], penalty);
-  });
-  for_each_in_tile(row.touched, tile,
+  if (row.repeated != nullptr) penalise_tile(row, tile, out);
+  for_each_in_tile(bits_of(row.touched, tile),
                    [=, edited = row.edited](int i) { out[i] = edited[begin + i]; });
-  if (row.allowed != nullptr) {
-    const Words lane_bits = (Words{} + 1) << lane_numbers();
-    for (int i = 0; i < kTileSize; i += kLanes) {
-      const Words word = Words{} + (row.allowed[(begin + i) / 32] >> (i % 32));
-      store(out + i, (word & lane_bits) == 0 ? splat(-kInfinity) : load(out + i));
-    }
-  }
+  if (row.allowed == nullptr) return;
+  const TileBits allowed = bits_of(row.allowed, tile);
+#pragma GCC unroll 16
+  for (int i = 0; i < kTileSize; i += kLanes)
+    store(out + i, choose_lanes(allowed, i, load(out + i), splat(-kInfinity)));
 }
 
 // Writes `row.at` of every token.
@@ -103,106 +135,6 @@ inline void write_tiles(const Row& row, float* dense) {
     }
   }
   for (int id = whole_tiles * kTileSize; id < row.size; ++id) *dense++ = row.at(id);
-}
-
-// Calls f(tile, its values) for a range of tiles. One stream of loads cannot keep memory busy, so
-// this takes turns among several parts of the range.
-template <class T, class F>
-SAMEDRAW_INLINE void stream_tiles(const T* values, TileRange range, F f) {
-  constexpr int kStreams = 6;
-  constexpr std::uintptr_t kFetchAhead = 512;
-  // An odd length keeps the streams in different sets of the cache.
-  const int length = divide_up(range.end - range.begin, kStreams) | 1;
-  for (int first = range.begin; first < range.begin + length; ++first) {
-    for (int tile = first; tile < range.end; tile += length) {
-      const T* from = values + std::int64_t{tile} * kTileSize;
-      // The hardware's prefetcher stops at each page. A prefetch past the row's end is harmless.
-      for (std::size_t line = 0; line < kTileSize * sizeof(T); line += 64) {
-        const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + kFetchAhead + line;
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the row
-        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
-      }
-      f(tile, from);
-    }
-  }
-}
-
-// A tile's largest value that is not NaN. Adds the NaNs to `nans`' lanes.
-template <class T>
-SAMEDRAW_INLINE float max_as_floats(const T* values, Ints& nans) {
-  Floats even = splat(-kInfinity);
-  Floats odd = even;
-#pragma GCC unroll 16
-  for (int i = 0; i < kTileSize; i += 2 * kLanes) {
-    const Floats a = load(values + i);
-    const Floats b = load(values + i + kLanes);
-    even = lane_max(a, even);
-    odd = lane_max(b, odd);
-    nans -= (a != a) + (b != b);  // NOLINT(misc-redundant-expression)
-  }
-  return highest(lane_max(even, odd));
-}
-
-// Finds 16-bit maxima without widening. Returns false, with nothing of use written, if there is a
-// NaN. As signed integers the non-negative floats rise with their value, and the negative ones
-// fall.
-template <class T>
-SAMEDRAW_INLINE bool max_as_integers(const T* values, TileRange range, float* tile_max) {
-  constexpr std::uint16_t kInfinityBits = std::is_same_v<T, BFloat16> ? 0x7f80 : 0x7c00;
-  Shorts row_high{};
-  Halves row_unsigned_high{};
-  stream_tiles(values, range, [&](int tile, const T* from) {
-    auto high = load_as<Shorts>(from);
-    Shorts low = high;
-    auto unsigned_high = bits_as<Halves>(high);
-#pragma GCC unroll 16
-    for (int i = 2 * kLanes; i < kTileSize; i += 2 * kLanes) {
-      const auto v = load_as<Shorts>(from + i);
-      high = lane_max(v, high);
-      low = lane_min(v, low);
-      unsigned_high = lane_max(bits_as<Halves>(v), unsigned_high);
-    }
-    row_high = lane_max(high, row_high);
-    row_unsigned_high = lane_max(unsigned_high, row_unsigned_high);
-    // Flipping the low 15 bits of non-negative floats makes one unsigned minimum find the largest
-    // value of either sign.
-    const std::uint16_t code = lowest(bits_as<Halves>(high < 0 ? low : high ^ 0x7fff));
-    tile_max[tile] = widen(static_cast<T>(code ^ (((code >> 15) - 1) & 0x7fff)));
-  });
-  const Shorts nan = (row_high > static_cast<std::int16_t>(kInfinityBits)) |
-                     (row_unsigned_high > static_cast<std::uint16_t>(kInfinityBits | 0x8000));
-  return lowest(bits_as<Halves>(~nan)) != 0;
-}
-
-// Writes the maxima of an unedited row's tiles, and returns how many NaNs they hold.
-inline int summarize_tiles(const Row& row, TileRange range, float* tile_max) {
-  const TileRange whole{range.begin, lesser(range.end, row.size / kTileSize)};
-  int count = with_values(row, [&](const auto* values) {
-    if constexpr (sizeof(*values) == 2) {
-      if (max_as_integers(values, whole, tile_max)) return 0;
-    }
-    Ints nans{};
-    stream_tiles(values, whole,
-                 [&](int tile, const auto* from) { tile_max[tile] = max_as_floats(from, nans); });
-    return reduce(nans, [](auto a, auto b) { return a + b; });
-  });
-  if (whole.end < range.end) {
-    float top = -kInfinity;
-    for (int id = whole.end * kTileSize; id < row.size; ++id) {
-      count += __builtin_isnan(row.stored(id)) != 0 ? 1 : 0;
-      top = greater(top, row.at(id));
-    }
-    tile_max[whole.end] = top;
-  }
-  return count;
-}
-
-inline float edited_max(const Row& row, int tile) {
-  if (row.allowed != nullptr && !has_bits(row.allowed, tile)) return -kInfinity;
-  alignas(Floats) TileBuffer buffer;
-  open_tile(row, tile, buffer);
-  Ints nans{};
-  return max_as_floats(buffer.data(), nans);
 }
 
 // The tiles whose maximum is in this range.
@@ -220,11 +152,10 @@ inline int count_tiles(const Row& row, const Layer layer) {
   return count;
 }
 
-// A bit for each of the kTileGroup tiles from `group` whose maximum passes `test`.
-template <class Test>
-SAMEDRAW_INLINE std::uint64_t tiles_where(const Row& row, TileRange range, int group, Test test) {
-  const int excess = greater(group + kTileGroup - range.end, 0);
-  return test_64(row.tile_max + group, test) & ~std::uint64_t{0} >> excess;
+// A bit for each of the kTileGroup tiles from `group` that is in `layer` and before `end`.
+SAMEDRAW_INLINE std::uint64_t tiles_in(const Row& row, int group, int end, Layer layer) {
+  const int excess = greater(group + kTileGroup - end, 0);
+  return in_range(row.tile_max + group, layer.least, layer.most) & ~std::uint64_t{0} >> excess;
 }
 
 // Like `open_tile`, with -inf for the tokens above `band`, and for those that tie with its lowest
@@ -285,13 +216,12 @@ SAMEDRAW_INLINE void for_tiles_in(const Row& row, TileRange range, const Band& b
     const float least = begin > last_ties ? from_ordinal(ordinal(lo) + 1) : lo;
     const float most = begin < first_ties ? from_ordinal(ordinal(hi) - 1) : hi;
     const std::uint64_t open =
-        tiles_where(row, {group, end}, group, [=](Floats v) { return v >= least; }) &
-        ~std::uint64_t{0} << (begin - group);
+        tiles_in(row, group, end, {least, kInfinity}) & ~std::uint64_t{0} << (begin - group);
     begin = end;
     if (open == 0) continue;
 
     std::uint64_t cut = has_ties ? open : 0;
-    if (!kTestsMost) cut |= test_64(row.tile_max + group, [=](Floats v) { return v > most; });
+    if (!kTestsMost) cut |= ~tiles_in(row, group, end, {-kInfinity, most});
     std::uint64_t copied = open & cut;
     if (row.is_edited() || end * kTileSize > row.size) {
       for_each_bit(open, 0,

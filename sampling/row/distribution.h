@@ -137,6 +137,11 @@ class Distribution {
   }
 
   SAMEDRAW_TEAM void keep_first(int count) {
+    // A team may have a quicker way to list the first tokens, which gives -1 where it does not
+    // apply.
+    if constexpr (requires { &Team::list_first; }) {
+      if (listed_ < 0) set_listed(team_->list_first(*row_, band_, count));
+    }
     if constexpr (Team::kSelects) {
       take({band_, scale_, false}, count, 0);
     } else {

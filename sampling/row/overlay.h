@@ -107,9 +107,6 @@ class Overlay {
     row_.repetition = penalty;
     if (penalty > 1 && masked_tile_max_ != nullptr) return;
     open_for_edits();
-    if constexpr (requires { &Team::lower_repeated; }) {
-      if (penalty > 1) return team_.lower_repeated(row_, scratch_.stale, scratch_.tile_max);
-    }
     team_.for_each(row_.tiles(), [=, stale = scratch_.stale](int tile) {
       for (int w = tile * kTileWords; w < (tile + 1) * kTileWords; ++w) stale[tile] |= tokens[w];
     });
@@ -174,8 +171,8 @@ class Overlay {
     flag_masked_tiles();
   }
 
-  // `mask` for a grammar or a list of allowed tokens. A GPU's first read has already found the tile
-  // maxima under these, so it needs no rescan. Until another ban follows, it needs no copy either.
+  // `mask` for a grammar or a list of allowed tokens. If the first read has already found the tile
+  // maxima under these, it needs no rescan. Until another ban follows, it needs no copy either.
   SAMEDRAW_TEAM void mask_summarized(const std::uint32_t* bitmap) {
     if (!kHasShards<Team> && masked_tile_max_ != nullptr && row_.allowed == nullptr) {
       open();

@@ -85,6 +85,20 @@ class TestRow {
     find_maxima();
   }
 
+  // Gives a repetition penalty to none, a few, half or all of each tile's tokens.
+  void repeat(float penalty) {
+    repeated_.assign(row_.tiles() * kTileWords, 0);
+    for (int id = 0; id < row_.size; ++id) {
+      constexpr std::array kOneIn = {2, 1 << 30, 32, 1};
+      if (random_.below(kOneIn[(id / kTileSize + row_.size) % kOneIn.size()]) == 0)
+        repeated_[id / 32] |= bit_of(id);
+    }
+    row_.repeated = repeated_.data();
+    row_.repetition = penalty;
+    name_ += concat(", repeated at ", penalty);
+    find_maxima();
+  }
+
   [[nodiscard]] const Row& row() const { return row_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -144,6 +158,7 @@ class TestRow {
   std::vector<float> maxima_;
   std::vector<std::uint32_t> allowed_;
   std::vector<std::uint32_t> touched_;
+  std::vector<std::uint32_t> repeated_;
   std::vector<float> edited_;
   Row row_{};
 };

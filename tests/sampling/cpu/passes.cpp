@@ -18,6 +18,9 @@ constinit const Passes kPasses = {
     kSum<GapTerm>,
     kSum<DeviationTerm>,
     [](const Worker& worker, const Row& row) { return CpuTeam(worker).summarize(row, 0); },
+    [](const Row& row, float* tile_max, float* masked_max) {
+      return summarize_masked(row, {0, row.tiles()}, tile_max, masked_max);
+    },
     [](const Worker& worker, const Row& row, const std::uint32_t* stale, float* tile_max) {
       CpuTeam(worker).refresh(row, stale, tile_max);
     },
@@ -30,6 +33,7 @@ constinit const Passes kPasses = {
     [](const Worker& worker, const Row& row, const Band& band, Key* keys, int room) {
       return CpuTeam(worker).collect(row, band, keys, room);
     },
+    list_first_keys,
     [](const Worker& worker, const Row& row, const Band& band, const Draw& draw, Key best) {
       return CpuTeam(worker).draw(row, band, draw, best);
     },

@@ -20,10 +20,12 @@ struct Passes : SumPass<CountTerm>,
                 SumPass<GapTerm>,
                 SumPass<DeviationTerm> {
   Summary (*summarize)(const Worker&, const Row&);
+  int (*summarize_masked)(const Row&, float* tile_max, float* masked_max);
   void (*refresh)(const Worker&, const Row&, const std::uint32_t* stale, float* tile_max);
   RoughMass (*rough_mass)(const Worker&, const Row&, const Band&, const Scale&);
   Extent (*extent)(const Worker&, const Row&, const Band&);
   int (*collect)(const Worker&, const Row&, const Band&, Key* keys, int room);
+  int (*list_first)(const Row&, const Band&, int k, Key* keys);
   Key (*draw)(const Worker&, const Row&, const Band&, const Draw&, Key best);
   Cut (*select)(const Worker&, const Key* keys, int n, const Ranking&, Mass need);
 };

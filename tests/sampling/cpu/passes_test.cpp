@@ -3,6 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+#include <optional>
+
 #include "samedraw/isa.h"
 #include "tests/sampling/rows.h"
 #include "tests/sampling/scalar_team.h"
@@ -44,6 +47,7 @@ class Pass : public testing::TestWithParam<std::string_view> {
       TestRow row(shape, dtype, size, ++seed);
       for (int edited = 0; edited < 2 && !HasFailure(); ++edited) {
         if (edited != 0) row.edit();
+        if (edited != 0 && seed % 3 != 0) row.repeat(seed % 3 == 1 ? 1.5F : 0.75F);
         SCOPED_TRACE(row.name());
         check(row);
       }
@@ -129,6 +133,29 @@ TEST_P(Pass, ReadsEverySixteenBitPatternAsTheMaximumOrAsNan) {
   }
 }
 
+TEST_P(Pass, TheFirstReadAlsoFindsTheMaximaUnderAMaskAndAPromptsPenalty) {
+  for_each_row([&](const TestRow& test) {
+    const Row& edited = test.row();
+    if (edited.repeated == nullptr) return;
+    const Row raw{edited.data, edited.dtype, edited.size};
+    const Summary summary = passes.summarize(worker, raw);
+    for (int kind = 1; kind < 4; ++kind) {
+      Row row = raw;
+      row.allowed = kind % 2 == 1 ? edited.allowed : nullptr;
+      row.repeated = kind >= 2 ? edited.repeated : nullptr;
+      row.repetition = edited.repetition > 1 ? edited.repetition : 1e37F;
+      std::vector<float> expected(row.tiles(), -kInfinity);
+      for (int id = 0; id < row.size; ++id)
+        expected[id / kTileSize] = std::max(expected[id / kTileSize], row.at(id));
+      std::vector<float> raw_max(row.tiles());
+      std::vector<float> masked_max(row.tiles());
+      EXPECT_EQ(passes.summarize_masked(row, raw_max.data(), masked_max.data()), summary.num_nans);
+      EXPECT_EQ(raw_max, maxima(summary.tile_max, row));
+      EXPECT_EQ(masked_max, expected) << "kind " << kind;
+    }
+  });
+}
+
 TEST_P(Pass, RefreshesTheStaleTilesOnly) {
   for_each_row([&](const TestRow& test) {
     const Row& row = test.row();
@@ -198,6 +225,64 @@ TEST_P(Pass, CollectsABandAndStaysWithinItsRoom) {
   });
 }
 
+TEST_P(Pass, CollectsBFloat16BetweenEdgesThatItCannotHold) {
+  std::vector<std::uint16_t> values(1 << 16);
+  std::iota(values.begin(), values.end(), 0);
+  const std::vector<float> tile_max(tiles_for(1 << 16), kInfinity);
+  const Row row{values.data(), DType::bfloat16, 1 << 16, tile_max.data()};
+  constexpr std::array kEdges = {-kLargestFloat, -1.001F, -1.0F,  -0x1p-149F,    0.0F,
+                                 0x1p-149F,      1.0F,    1.001F, kLargestFloat, kInfinity};
+  for (const float least : kEdges) {
+    for (const float most : kEdges) {
+      const Band band{last_key(least), first_key(most)};
+      if (band.empty()) continue;
+      std::vector<Key> keys(row.size);
+      keys.resize(passes.collect(worker, row, band, keys.data(), row.size));
+      std::sort(keys.begin(), keys.end(), [](Key a, Key b) { return id_of(a) < id_of(b); });
+      EXPECT_TRUE(keys == keys_in(row, band)) << least << " to " << most;
+    }
+  }
+}
+
+// The keys that `list_first` writes, in order, or none if it gives up.
+std::optional<std::vector<Key>> list_first(const Passes& passes, const Row& row, const Band& band,
+                                           int k) {
+  std::vector<Key> keys(kCpuListSize);
+  const int count = passes.list_first(row, band, k, keys.data());
+  if (count < 0) return {};
+  keys.resize(count);
+  std::sort(keys.begin(), keys.end(), std::greater<>());
+  return keys;
+}
+
+TEST_P(Pass, AListOfTheFirstKStartsAsTheBandDoes) {
+  for_each_band([&](const Row& row, const Band& band) {
+    std::vector<Key> all = keys_in(row, band);
+    std::sort(all.begin(), all.end(), std::greater<>());
+    for (const int k : {1, 2, 30, 900}) {
+      const auto keys = list_first(passes, row, band, k);
+      if (!keys) continue;
+      EXPECT_GE(keys->size(), std::min<std::size_t>(k, all.size())) << k;
+      ASSERT_LE(keys->size(), all.size()) << k;
+      EXPECT_TRUE(std::equal(keys->begin(), keys->end(), all.begin())) << k;
+    }
+  });
+}
+
+TEST_P(Pass, AListOfTheFirstKIsShortThoughTokensTieOrLieTogether) {
+  for (const Shape shape : {Shape::peaked, Shape::tied, Shape::constant, Shape::rising}) {
+    const TestRow test(shape, DType::bfloat16, kSharedSize, 1);
+    const std::vector<Key> all = test.sorted();
+    for (const int k : {1, 50, 900}) {
+      const auto keys =
+          list_first(passes, test.row(), Band::everything(), k).value_or(std::vector<Key>{});
+      EXPECT_GE(std::ssize(keys), k) << test.name();
+      EXPECT_LE(std::ssize(keys), 4 * k + 2 * kTileSize) << test.name();
+      EXPECT_TRUE(std::equal(keys.begin(), keys.end(), all.begin())) << test.name();
+    }
+  }
+}
+
 TEST_P(Pass, ThePrunedDrawEqualsAScanOfEveryToken) {
   for_each_band([&](const Row& row, const Band& band) {
     const float top = twin.extent(row, band).highest;
@@ -255,6 +340,18 @@ TEST_P(Pass, SelectsFromAListAsAFullSortDoes) {
       }
     }
   });
+}
+
+TEST(SortKeys, SortsKeysThatComeInAnyOrder) {
+  for (const Shape shape : kShapes) {
+    for (const int size : {0, 64, 65, 1000, 4096, 4097}) {
+      const TestRow test(shape, kDTypes[size % 3], size, size);
+      std::vector<Key> keys = keys_in(test.row(), Band::everything());
+      if (size % 2 == 1) std::reverse(keys.begin(), keys.end());
+      sort_keys(keys.data(), static_cast<int>(keys.size()));
+      EXPECT_EQ(keys, test.sorted()) << test.name();
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Isa, Pass, testing::ValuesIn(supported_isas()),
