@@ -101,10 +101,16 @@ SAMEDRAW_PASS Sums<Term> sum_tiles(const Row row, TileRange range, const Band ba
   TermSum<Term, kClamp> sum(term);
   const float lo = value_of(band.lo);
   const float hi = value_of(band.hi);
+  float highest_small = -kInfinity;  // tiles with a maximum up to this have small terms
   for_tiles_in<false>(row, range, band, [&](const auto& tiles) {
-    std::uint64_t small = 0;
-    for_each_bit(tiles.bits, 0, [&](int i) {
-      small |= std::uint64_t{term.small(lesser(row.tile_max[tiles.first + i], hi), 30)} << i;
+    const float* tile_max = row.tile_max + tiles.first;
+    // A tile that comes alone is quicker to ask about than to compare in vectors.
+    std::uint64_t small =
+        tiles.bits <= 1 ? 0 : tiles.bits & in_range(tile_max, -kInfinity, highest_small);
+    for_each_bit(tiles.bits & ~small, 0, [&](int i) {
+      const bool is_small = term.small(lesser(tile_max[i], hi), 30);
+      small |= std::uint64_t{is_small} << i;
+      highest_small = is_small ? greater(highest_small, tile_max[i]) : highest_small;
     });
     const float least = kClamp ? lo : tiles.least;
     tiles.for_each(small, [&](int /*tile*/, const auto* values) {
