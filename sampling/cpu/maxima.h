@@ -156,7 +156,8 @@ SAMEDRAW_INLINE float masked_max_of(const Row& row, int tile, const T* values, f
   fetch_after(row.repeated + tile * kTileWords, kFetchAhead);
   // The maximum stays if an unrepeated token has it. Otherwise it gets the penalty.
   const TileBits unrepeated = allowed & ~bits_of(row.repeated, tile);
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  // With 16 lanes and a long prompt, this branch costs more than it saves.
+  if constexpr (std::is_same_v<T, BFloat16> && kLanes < 16) {
     if (any_equals(values, unrepeated, high)) return high;
   }
   return greater(max_among(values, unrepeated),
