@@ -174,7 +174,7 @@ def summarize_launch(runs: list[Launch], tokens: int, by: list[str]) -> Launch:
     first = runs[0]
     if "line" in by and not any(line for _, line, *_ in first["places"]):
         raise ValueError(
-            "the kernels have no line numbers: delete cuda_kernels.o from the build folder, and "
+            "the kernels have no line numbers: delete cuda_*.o from the build folder, and "
             "run this again with NVCC_APPEND_FLAGS=-lineinfo CCACHE_DISABLE=1"
         )
     instructions: Counter[str] = Counter()

@@ -82,17 +82,23 @@ if(SAMEDRAW_WERROR)
   list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
 
-# A plain command, since CMake's own CUDA support knows C++20 only from 3.25.2 on.
-set(kernels ${PROJECT_BINARY_DIR}/cuda_kernels.o)
-add_custom_command(
-  OUTPUT ${kernels}
-  COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} ${nvcc} ${nvcc_flags} --threads 4
-    -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
-    -MD -MF ${kernels}.d -c ${PROJECT_SOURCE_DIR}/sampling/cuda/launch.cu -o ${kernels}
-  DEPENDS sampling/cuda/launch.cu
-  DEPFILE ${kernels}.d
-  COMMENT "Building the CUDA kernels for ${arch_list}"
-  VERBATIM)
+# Plain commands, since CMake's own CUDA support knows C++20 only from 3.25.2 on. The slowest come first.
+set(kernels "")
+foreach(unit kernels/shards kernels/marked_step kernels/step kernels/score kernels/first_read
+             kernels/others launch)
+  cmake_path(GET unit FILENAME name)
+  set(object ${PROJECT_BINARY_DIR}/cuda_${name}.o)
+  add_custom_command(
+    OUTPUT ${object}
+    COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} ${nvcc} ${nvcc_flags} --threads 4
+      -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include
+      -MD -MF ${object}.d -c ${PROJECT_SOURCE_DIR}/sampling/cuda/${unit}.cu -o ${object}
+    DEPENDS sampling/cuda/${unit}.cu
+    DEPFILE ${object}.d
+    COMMENT "Building sampling/cuda/${unit}.cu for ${arch_list}"
+    VERBATIM)
+  list(APPEND kernels ${object})
+endforeach()
 # With a target of its own it is built beside the CPU's kernels, not after them.
 add_custom_target(samedraw_kernels_cuda DEPENDS ${kernels})
 add_dependencies(samedraw samedraw_kernels_cuda)

@@ -1,11 +1,11 @@
-// The only file that nvcc compiles.
 #include "sampling/cuda/launch.h"
 
 #include <algorithm>
 
 #include "sampling/cuda/host/status.h"
-#include "sampling/cuda/kernels.h"
-#include "sampling/cuda/shard_kernel.h"
+#include "sampling/cuda/kernels/kernels.h"
+#include "sampling/cuda/teams/gradient_team.h"
+#include "sampling/cuda/teams/shard_teams.h"
 #include "sampling/support/block_layout.h"
 
 namespace samedraw::cuda {
@@ -38,47 +38,10 @@ dim3 strip_grid(int vocab_size, int warps_per_block, int rows) {
           static_cast<unsigned>(rows)};
 }
 
-// The kernels with a warp for each strip, for one kind of row.
-struct StripKernels {
-  void (*summary)(StepJob, int, const Workspace*, SummarizedShards);
-  void (*total)(StepJob, int, const Workspace*);
-};
-
-template <DType kType>
-StripKernels strip_kernels_for(bool regular) {
-  if (regular) return {summary_kernel<kType, true>, total_kernel<kType, true>};
-  return {summary_kernel<kType, false>, total_kernel<kType, false>};
-}
-
-StripKernels strip_kernels_for(DType dtype, bool regular) {
-  if (dtype == DType::float32) return strip_kernels_for<DType::float32>(regular);
-  if (dtype == DType::float16) return strip_kernels_for<DType::float16>(regular);
-  return strip_kernels_for<DType::bfloat16>(regular);
-}
-
-StripKernels strip_kernels_for(const Logits& logits, int vocab_size) {
+StripKernels strip_kernels_of(const Logits& logits, int vocab_size) {
   const bool regular = is_regular(logits.data, vocab_size) &&
                        (logits.rows == 1 || is_regular(logits.row(1), vocab_size));
   return strip_kernels_for(logits.dtype, regular);
-}
-
-auto* entry_kernel_for(const ScoreJob& /*job*/) { return entry_kernel<ScoreJob>; }
-
-auto* entry_kernel_for(const StepJob& job) {
-  if (job.marked) return entry_kernel<StepJob, true>;
-  return entry_kernel<StepJob>;
-}
-
-auto* shard_kernel_for(ShardPhase phase) {
-  if (phase == ShardPhase::summarize) return shard_kernel<ShardPhase::summarize>;
-  return phase == ShardPhase::sum ? shard_kernel<ShardPhase::sum>
-                                  : shard_kernel<ShardPhase::finish>;
-}
-
-auto* gradient_kernel_for(DType dtype) {
-  if (dtype == DType::float32) return gradient_kernel<DType::float32>;
-  return dtype == DType::float16 ? gradient_kernel<DType::float16>
-                                 : gradient_kernel<DType::bfloat16>;
 }
 
 // Calls launch(rows) for each series of launches. One entry has at most `entry_rows` rows.
@@ -98,10 +61,10 @@ int blocks_per_row(const RowRange& rows, const KernelLimits& limits) {
 
 // `summarized` describes the rows of `job`, of which one entry has at most `entry_rows`.
 template <class Job>
-void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
+void launch_rows(RowKernel<Job> kernel, const Job& job, const StepJob& summarized, int entry_rows,
                  const Workspace* workspace, const KernelLimits& limits, cudaStream_t stream) {
   const int vocab_size = summarized.slots.vocab_size;
-  const StripKernels kernels = strip_kernels_for(job.logits, vocab_size);
+  const StripKernels kernels = strip_kernels_of(job.logits, vocab_size);
   for_each_series(job.logits.rows, entry_rows, [&](const RowRange& rows) {
     const auto strips =
         configure(strip_grid(vocab_size, kSummaryWarps, rows.count), kSummaryThreads, 0, stream);
@@ -109,7 +72,7 @@ void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
                        rows.first, workspace, SummarizedShards{});
     if (summarized.wide_marked && summarized.mode != StepMode::edit) {
       const dim3 grid = strip_grid(vocab_size, kWarps, rows.count);
-      launch_overlapping(watermark_kernel, configure(grid, kThreads, sizeof(BlockMemory), stream),
+      launch_overlapping(kernels.watermark, configure(grid, kThreads, sizeof(BlockMemory), stream),
                          limits, "launch the watermark kernel", summarized, rows.first, workspace);
     }
     if (sums_raw_rows(summarized)) {
@@ -118,18 +81,18 @@ void launch_rows(const Job& job, const StepJob& summarized, int entry_rows,
     }
     const int parts = blocks_per_row(rows, limits);
     const dim3 blocks(std::min(rows.count, limits.blocks), parts);
-    launch_overlapping(
-        entry_kernel_for(job), configure(blocks, kThreads, sizeof(TeamMemory), stream), limits,
-        "launch the sampling kernel", job, Launch{rows, parts, vocab_size, workspace});
+    launch_overlapping(kernel, configure(blocks, kThreads, sizeof(TeamMemory), stream), limits,
+                       "launch the sampling kernel", job,
+                       Launch{rows, parts, vocab_size, workspace});
   });
 }
 
 template <class Job>
-void launch_histories(const Job& job, cudaStream_t stream) {
+void launch_entries(void (*kernel)(Job), const Job& job, cudaStream_t stream) {
   if (job.num_entries == 0) return;
   const cudaLaunchConfig_t config = configure(dim3(static_cast<unsigned>(job.num_entries)),
                                               kThreads, sizeof(BlockMemory), stream);
-  check(cudaLaunchKernelEx(&config, history_kernel<Job>, job), "launch the history kernel");
+  check(cudaLaunchKernelEx(&config, kernel, job), "launch the history kernel");
 }
 
 // Asking about a kernel loads it, which would otherwise wait for its first launch.
@@ -144,31 +107,31 @@ cudaFuncAttributes load(Kernel* kernel, int shared_bytes = 0) {
   return attributes;
 }
 
+template <class... Kernels>
+void load_all(Kernels*... kernels) {
+  (load(kernels), ...);
+}
+
 }  // namespace
 
 KernelLimits load_kernels(int multiprocessors) {
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
     for (const bool regular : {false, true}) {
-      load(strip_kernels_for(dtype, regular).summary);
-      load(strip_kernels_for(dtype, regular).total);
+      const auto [summary, total, watermark] = strip_kernels_for(dtype, regular);
+      load_all(summary, total, watermark);
     }
-    load(gradient_kernel_for(dtype));
   }
-  load(history_kernel<ScoreMergeJob>);
-  load(history_kernel<AppendJob>);
-  load(history_kernel<TruncateJob>);
-  load(history_kernel<DraftJob>);
-  load(watermark_kernel);
+  const auto [gradient, merge_scores, append, truncate, drafts, copy, fill] = other_kernels();
+  load_all(gradient[0], gradient[1], gradient[2], merge_scores, append, truncate, drafts, copy,
+           fill);
   for (const ShardPhase phase : {ShardPhase::summarize, ShardPhase::sum, ShardPhase::finish})
     load(shard_kernel_for(phase), sizeof(ShardMemory));
-  load(copy_kernel);
-  load(fill_kernel);
-  load(entry_kernel<ScoreJob>, sizeof(TeamMemory));
-  load(entry_kernel<StepJob, true>, sizeof(TeamMemory));
-  const cudaFuncAttributes step = load(entry_kernel<StepJob>, sizeof(TeamMemory));
+  load(score_kernel(), sizeof(TeamMemory));
+  load(marked_step_kernel(), sizeof(TeamMemory));
+  const cudaFuncAttributes step = load(step_kernel(), sizeof(TeamMemory));
   int resident = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
-            &resident, entry_kernel<StepJob>, kThreads, sizeof(TeamMemory), cudaOccupancyDefault),
+            &resident, step_kernel(), kThreads, sizeof(TeamMemory), cudaOccupancyDefault),
         "find how many blocks run at once");
   // Code for an older architecture has no wait in it, whatever device it runs on. Graphs can hold
   // overlapping launches since CUDA 12.3.
@@ -195,7 +158,8 @@ std::size_t lay_out(const ScratchNeeds& needs, const KernelLimits& limits, std::
 
 void launch(const StepJob& job, const Workspace* workspace, const KernelLimits& limits,
             cudaStream_t stream) {
-  launch_rows(job, job, job.outcomes.max_tokens, workspace, limits, stream);
+  launch_rows(job.marked ? marked_step_kernel() : step_kernel(), job, job, job.outcomes.max_tokens,
+              workspace, limits, stream);
 }
 
 void launch(const ScoreJob& job, const Workspace* workspace, const KernelLimits& limits,
@@ -203,7 +167,7 @@ void launch(const ScoreJob& job, const Workspace* workspace, const KernelLimits&
   StepJob summarized{};
   summarized.slots.vocab_size = job.vocab_size;
   summarized.logits = job.logits;
-  launch_rows(job, summarized, 1, workspace, limits, stream);
+  launch_rows(score_kernel(), job, summarized, 1, workspace, limits, stream);
 }
 
 void launch(const ShardJob& job, const Workspace* workspace, const KernelLimits& limits,
@@ -218,7 +182,7 @@ void launch(const ShardJob& job, const Workspace* workspace, const KernelLimits&
   for_each_series(job.step.logits.rows, job.step.outcomes.max_tokens, [&](const RowRange& rows) {
     if (reads) {
       const dim3 strips = strip_grid(job.width(), kSummaryWarps, rows.count);
-      launch_overlapping(strip_kernels_for(job.step.logits, job.width()).summary,
+      launch_overlapping(strip_kernels_of(job.step.logits, job.width()).summary,
                          configure(strips, kSummaryThreads, 0, stream), limits,
                          "launch the summary kernel", summarized, rows.first, workspace,
                          SummarizedShards{job.entries, first_id});
@@ -237,19 +201,28 @@ void launch(const GradientJob& job, cudaStream_t stream) {
   const dim3 blocks(static_cast<unsigned>(job.logits.rows),
                     static_cast<unsigned>(divide_up(job.columns, kGradientColumns)));
   const cudaLaunchConfig_t config = configure(blocks, kThreads, 0, stream);
-  check(cudaLaunchKernelEx(&config, gradient_kernel_for(job.logits.dtype), job),
+  check(cudaLaunchKernelEx(&config, other_kernels().gradient.at(static_cast<int>(job.logits.dtype)),
+                           job),
         "launch the gradient kernel");
 }
 
-void launch(const ScoreMergeJob& job, cudaStream_t stream) { launch_histories(job, stream); }
-void launch(const AppendJob& job, cudaStream_t stream) { launch_histories(job, stream); }
-void launch(const TruncateJob& job, cudaStream_t stream) { launch_histories(job, stream); }
-void launch(const DraftJob& job, cudaStream_t stream) { launch_histories(job, stream); }
+void launch(const ScoreMergeJob& job, cudaStream_t stream) {
+  launch_entries(other_kernels().merge_scores, job, stream);
+}
+void launch(const AppendJob& job, cudaStream_t stream) {
+  launch_entries(other_kernels().append, job, stream);
+}
+void launch(const TruncateJob& job, cudaStream_t stream) {
+  launch_entries(other_kernels().truncate, job, stream);
+}
+void launch(const DraftJob& job, cudaStream_t stream) {
+  launch_entries(other_kernels().drafts, job, stream);
+}
 
 void launch_copies(const Copy* copies, std::size_t count, cudaStream_t stream) {
   const cudaLaunchConfig_t config =
       configure(dim3(static_cast<unsigned>(count)), kThreads, 0, stream);
-  check(cudaLaunchKernelEx(&config, copy_kernel, copies), "launch the copy kernel");
+  check(cudaLaunchKernelEx(&config, other_kernels().copy, copies), "launch the copy kernel");
 }
 
 void launch_fill(void* to, std::uint32_t word, std::size_t words, cudaStream_t stream) {
@@ -257,7 +230,8 @@ void launch_fill(void* to, std::uint32_t word, std::size_t words, cudaStream_t s
   const auto blocks =
       static_cast<unsigned>(std::min<std::size_t>(words / (4 * kThreads) + 1, 1024));
   const cudaLaunchConfig_t config = configure(dim3(blocks), kThreads, 0, stream);
-  check(cudaLaunchKernelEx(&config, fill_kernel, static_cast<std::uint32_t*>(to), word, words),
+  check(cudaLaunchKernelEx(&config, other_kernels().fill, static_cast<std::uint32_t*>(to), word,
+                           words),
         "launch the fill kernel");
 }
 

@@ -1,2 +1,10 @@
 // The kernels and their launches, for the C++ compiler.
-#include "sampling/cuda/launch.cu"  // NOLINT(bugprone-suspicious-include)
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "sampling/cuda/kernels/first_read.cu"
+#include "sampling/cuda/kernels/marked_step.cu"
+#include "sampling/cuda/kernels/others.cu"
+#include "sampling/cuda/kernels/score.cu"
+#include "sampling/cuda/kernels/shards.cu"
+#include "sampling/cuda/kernels/step.cu"
+#include "sampling/cuda/launch.cu"
+// NOLINTEND(bugprone-suspicious-include)

@@ -20,8 +20,7 @@ def ptx():
     if not info()["cuda_archs"]:
         pytest.skip("samedraw was built without CUDA")
     modules = re.findall(rb"\.version \d+\.\d+\n[^\0]+", Path(_C.__file__).read_bytes())
-    (ours,) = [module for module in modules if b"entry_kernel" in module]
-    return ours.decode()
+    return b"".join(modules).decode()
 
 
 @pytest.mark.parametrize(

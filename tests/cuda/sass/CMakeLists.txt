@@ -26,15 +26,21 @@ if(missing)
   return()
 endif()
 
-# Makes NAME.sass, and a target NAME_listing for it.
-function(add_listing name object)
-  add_custom_command(
-    OUTPUT ${name}.sass
-    COMMAND ${CMAKE_COMMAND} -DCUOBJDUMP=${SAMEDRAW_CUOBJDUMP} -DNVDISASM=${SAMEDRAW_NVDISASM}
-      -DOBJECT=${object} -DLISTING=${CMAKE_CURRENT_BINARY_DIR}/${name}.sass
-      -P ${CMAKE_CURRENT_SOURCE_DIR}/disassemble.cmake
-    DEPENDS ${object} disassemble.cmake
-    VERBATIM)
+# Makes NAME.sass from nvcc's object files, and a target NAME_listing for it.
+function(add_listing name)
+  set(parts "")
+  foreach(object IN LISTS ARGN)
+    cmake_path(GET object FILENAME part)
+    add_custom_command(
+      OUTPUT ${part}.sass
+      COMMAND ${CMAKE_COMMAND} -DCUOBJDUMP=${SAMEDRAW_CUOBJDUMP} -DNVDISASM=${SAMEDRAW_NVDISASM}
+        -DOBJECT=${object} -DLISTING=${CMAKE_CURRENT_BINARY_DIR}/${part}.sass
+        -P ${CMAKE_CURRENT_SOURCE_DIR}/disassemble.cmake
+      DEPENDS ${object} disassemble.cmake
+      VERBATIM)
+    list(APPEND parts ${part}.sass)
+  endforeach()
+  add_custom_command(OUTPUT ${name}.sass COMMAND cat ${parts} >${name}.sass DEPENDS ${parts})
   add_custom_target(${name}_listing DEPENDS ${name}.sass)
 endfunction()
 add_listing(kernels ${kernels})

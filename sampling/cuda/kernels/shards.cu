@@ -1,8 +1,6 @@
 // The kernels of a `ShardJob`. As for whole rows, the first follows the summary kernel, each row
 // after a draft has its own blocks where it can, and several blocks share a row's sums.
-#pragma once
-
-#include "sampling/cuda/kernels.h"
+#include "sampling/cuda/kernels/sample_rows.h"
 #include "sampling/cuda/teams/shard_teams.h"
 #include "sampling/shards/pipeline.h"
 
@@ -125,6 +123,12 @@ static __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     run_shard_block<kPhase>(job, launch, launch.rows.first + row, static_cast<int>(blockIdx.y));
   }
   if (kPhase == ShardPhase::summarize) wait_for_previous_launch();  // as `entry_kernel` does
+}
+
+RowKernel<ShardJob> shard_kernel_for(ShardPhase phase) {
+  if (phase == ShardPhase::summarize) return shard_kernel<ShardPhase::summarize>;
+  return phase == ShardPhase::sum ? shard_kernel<ShardPhase::sum>
+                                  : shard_kernel<ShardPhase::finish>;
 }
 
 }  // namespace samedraw::cuda
