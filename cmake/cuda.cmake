@@ -9,7 +9,7 @@ foreach(setting SAMEDRAW_CUDA SAMEDRAW_CUDA_ARCHS)
   endif()
 endforeach()
 
-set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp events.cpp gpu.cpp queue.cpp self_check.cpp staging.cpp)
+set(SAMEDRAW_CUDA_HOST_SOURCES backend.cpp events.cpp gpu.cpp queue.cpp self_check.cpp pinned_chunks.cpp)
 list(TRANSFORM SAMEDRAW_CUDA_HOST_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/sampling/cuda/host/)
 
 # Sets `problem` to the reason why the backend cannot be built, if there is one.
@@ -84,8 +84,8 @@ endif()
 
 # Plain commands, since CMake's own CUDA support knows C++20 only from 3.25.2 on. The slowest come first.
 set(kernels "")
-foreach(unit kernels/shards kernels/marked_step kernels/step kernels/score kernels/first_read
-             kernels/others launch)
+foreach(unit kernels/shards kernels/marked_step kernels/step kernels/small_step kernels/score
+             kernels/first_read kernels/others launch)
   cmake_path(GET unit FILENAME name)
   set(object ${PROJECT_BINARY_DIR}/cuda_${name}.o)
   add_custom_command(

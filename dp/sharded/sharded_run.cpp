@@ -68,7 +68,7 @@ class ShardedStepper::Run {
     job_.step = step;
     if (batch_.layout == Layout::vocab) job_.step.logits = logits_;
     if (first_due_ || (batch_.own && step.drafts.data != nullptr))
-      run_phase(ShardPhase::summarize, StepMode::edit);
+      run_phase(ShardPhase::offer, StepMode::edit);
     if (first_due_) {
       send_first();
       check_heads(job_.first, std::vector(job_.ranks, messages_.first_bytes));

@@ -29,7 +29,7 @@ std::int64_t result_bytes(const TableShape& shape, const ReportOptions& report, 
 
 }  // namespace
 
-// The first message has a summary of each row that is sampled from shards. The second starts alike
+// The first message has an offer of each row that is sampled from shards. The second starts alike
 // on all ranks: it has the sums of those rows, and a checksum of the state of each request that has
 // an owner. It ends with the results of the requests that its sender owns.
 StepMessages::StepMessages(const ShardedBatch& batch, std::span<const ShardPlan> plans)
@@ -46,7 +46,7 @@ StepMessages::StepMessages(const ShardedBatch& batch, std::span<const ShardPlan>
     if (entry.owner != ShardedBatch::kNoOwner) {
       entry.check_at = std::exchange(second, second + kCheckBytes);
     } else {
-      entry.first_at = std::exchange(first, first + rows * entry.plan.summary_bytes());
+      entry.first_at = std::exchange(first, first + rows * entry.plan.offer_bytes());
       entry.second_at = std::exchange(second, second + rows * entry.plan.sums_bytes());
     }
   }
@@ -68,7 +68,7 @@ StepMessages::StepMessages(const ShardedBatch& batch, std::span<const ShardPlan>
 
 void StepMessages::make_room_for_any(const ShardedBatch& batch, int most_owned) {
   if (batch.layout == Layout::vocab) {
-    first_bytes = sizeof(MessageHead) + batch.rows * kMostSummaryBytes;
+    first_bytes = sizeof(MessageHead) + batch.rows * kMostOfferBytes;
     std::ranges::fill(second_bytes, sizeof(MessageHead) + batch.rows * kMostSumsBytes);
     return;
   }

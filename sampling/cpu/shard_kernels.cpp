@@ -25,7 +25,7 @@ void run_shard(const Worker& worker, const ShardJob& job, int index) {
   shifted.first_id = job.first_id(job.rank);
   CpuShardTeam team(shifted);
   if (job.phase != ShardPhase::finish) team.look_ahead(job.step.logits.dtype, job.width());
-  if (job.phase == ShardPhase::summarize) team.start_entry(job.step, index);
+  if (job.phase == ShardPhase::offer) team.start_entry(job.step, index);
   run_entry(team, job, index);
 }
 

@@ -18,6 +18,11 @@ class CpuTeam : public SerialTeam<CpuTeam> {
   [[nodiscard]] const Scratch& scratch() const { return worker_.scratch; }
   RowWork& work() { return work_; }
 
+  void start_row(const RowWork& work) {
+    work_ = work;
+    work_.set_summary(summarize(work.raw, work.index));
+  }
+
   template <class Test, class F>
   static void for_each_where(int n, Test test, F action) {
     int begin = 0;
@@ -67,7 +72,7 @@ class CpuTeam : public SerialTeam<CpuTeam> {
                                        : summarize_masked(masked, range, tile_max, masked_max);
         },
         [](auto a, auto b) { return a + b; });
-    return {tile_max, nans, masked_max};
+    return {tile_max, nans, masked_max, masked.repeated != nullptr};
   }
 
   static void refresh(const Row& row, const std::uint32_t* stale, float* tile_max) {

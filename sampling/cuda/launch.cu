@@ -32,16 +32,17 @@ void launch_overlapping(void (*kernel)(Params...), cudaLaunchConfig_t config,
   check(cudaLaunchKernelEx(&config, kernel, args...), action);
 }
 
-// A warp for each strip of each row, and the extra column of `start_strips`.
-dim3 strip_grid(int vocab_size, int warps_per_block, int rows) {
-  return {static_cast<unsigned>(divide_up(strips_for(vocab_size), warps_per_block) + 1),
+// The strips of each row, and the extra column of `start_strips`.
+dim3 strip_grid(int vocab_size, int strips_per_block, int rows) {
+  return {static_cast<unsigned>(divide_up(strips_for(vocab_size), strips_per_block) + 1),
           static_cast<unsigned>(rows)};
 }
 
 StripKernels strip_kernels_of(const Logits& logits, int vocab_size) {
+  constexpr int kFewRows = 4;
   const bool regular = is_regular(logits.data, vocab_size) &&
                        (logits.rows == 1 || is_regular(logits.row(1), vocab_size));
-  return strip_kernels_for(logits.dtype, regular);
+  return strip_kernels_for(logits.dtype, regular, logits.rows <= kFewRows);
 }
 
 // Calls launch(rows) for each series of launches. One entry has at most `entry_rows` rows.
@@ -59,32 +60,26 @@ int blocks_per_row(const RowRange& rows, const KernelLimits& limits) {
   return std::clamp(limits.blocks / rows.count, 1, kMostBlocksPerRow);
 }
 
-// `summarized` describes the rows of `job`, of which one entry has at most `entry_rows`.
+FirstRead first_read_of(const StepJob& job, const Workspace* workspace) {
+  return {job.logits, job.slots, workspace, 0, job.entries, entries_by_row(job), job.grammar};
+}
+
+// Launches `kernel`, which is one of `strips`, on some rows.
+void launch_read(void (*kernel)(FirstRead), const StripKernels& strips, FirstRead read,
+                 const RowRange& rows, const KernelLimits& limits, cudaStream_t stream) {
+  read.first_row = rows.first;
+  read.shares_rows = blocks_per_row(rows, limits) > 1;
+  const dim3 grid = strip_grid(read.slots.vocab_size, strips.strips_per_block, rows.count);
+  launch_overlapping(kernel, configure(grid, kSummaryThreads, sizeof(StripMemory), stream), limits,
+                     "launch a kernel that reads the logits", read);
+}
+
 template <class Job>
-void launch_rows(RowKernel<Job> kernel, const Job& job, const StepJob& summarized, int entry_rows,
-                 const Workspace* workspace, const KernelLimits& limits, cudaStream_t stream) {
-  const int vocab_size = summarized.slots.vocab_size;
-  const StripKernels kernels = strip_kernels_of(job.logits, vocab_size);
-  for_each_series(job.logits.rows, entry_rows, [&](const RowRange& rows) {
-    const auto strips =
-        configure(strip_grid(vocab_size, kSummaryWarps, rows.count), kSummaryThreads, 0, stream);
-    launch_overlapping(kernels.summary, strips, limits, "launch the summary kernel", summarized,
-                       rows.first, workspace, SummarizedShards{});
-    if (summarized.wide_marked && summarized.mode != StepMode::edit) {
-      const dim3 grid = strip_grid(vocab_size, kWarps, rows.count);
-      launch_overlapping(kernels.watermark, configure(grid, kThreads, sizeof(BlockMemory), stream),
-                         limits, "launch the watermark kernel", summarized, rows.first, workspace);
-    }
-    if (sums_raw_rows(summarized)) {
-      launch_overlapping(kernels.total, strips, limits, "launch the kernel that sums masses",
-                         summarized, rows.first, workspace);
-    }
-    const int parts = blocks_per_row(rows, limits);
-    const dim3 blocks(std::min(rows.count, limits.blocks), parts);
-    launch_overlapping(kernel, configure(blocks, kThreads, sizeof(TeamMemory), stream), limits,
-                       "launch the sampling kernel", job,
-                       Launch{rows, parts, vocab_size, workspace});
-  });
+void launch_rows(RowKernel<Job> kernel, const Job& job, const Launch& launch,
+                 std::size_t shared_bytes, const KernelLimits& limits, cudaStream_t stream) {
+  const dim3 blocks(std::min(launch.rows.count, limits.blocks), launch.parts);
+  launch_overlapping(kernel, configure(blocks, kThreads, shared_bytes, stream), limits,
+                     "launch the sampling kernel", job, launch);
 }
 
 template <class Job>
@@ -117,17 +112,20 @@ void load_all(Kernels*... kernels) {
 KernelLimits load_kernels(int multiprocessors) {
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
     for (const bool regular : {false, true}) {
-      const auto [summary, total, watermark] = strip_kernels_for(dtype, regular);
-      load_all(summary, total, watermark);
+      for (const bool few_rows : {false, true}) {
+        const StripKernels strips = strip_kernels_for(dtype, regular, few_rows);
+        load_all(strips.summary, strips.total, strips.watermark);
+      }
     }
   }
   const auto [gradient, merge_scores, append, truncate, drafts, copy, fill] = other_kernels();
   load_all(gradient[0], gradient[1], gradient[2], merge_scores, append, truncate, drafts, copy,
            fill);
-  for (const ShardPhase phase : {ShardPhase::summarize, ShardPhase::sum, ShardPhase::finish})
+  for (const ShardPhase phase : {ShardPhase::offer, ShardPhase::sum, ShardPhase::finish})
     load(shard_kernel_for(phase), sizeof(ShardMemory));
   load(score_kernel(), sizeof(TeamMemory));
   load(marked_step_kernel(), sizeof(TeamMemory));
+  load(small_step_kernel(), sizeof(TeamMemory));
   const cudaFuncAttributes step = load(step_kernel(), sizeof(TeamMemory));
   int resident = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
@@ -135,7 +133,7 @@ KernelLimits load_kernels(int multiprocessors) {
         "find how many blocks run at once");
   // Code for an older architecture has no wait in it, whatever device it runs on. Graphs can hold
   // overlapping launches since CUDA 12.3.
-  return {std::clamp(resident, 1, kBlocksPerMultiprocessor) * multiprocessors,
+  return {std::clamp(resident, 1, kBlocksPerMultiprocessor) * multiprocessors, multiprocessors,
           step.ptxVersion >= 90 && CUDART_VERSION >= 12030};
 }
 
@@ -150,7 +148,7 @@ std::size_t lay_out(const ScratchNeeds& needs, const KernelLimits& limits, std::
   const std::int64_t rows = std::min<std::int64_t>(needs.rows, kLaunchRows);
   const std::int64_t blocks = std::min<std::int64_t>(rows * kMostBlocksPerRow, limits.blocks);
   place(workspace.summaries, RowSummary::bytes(needs.vocab_size), rows);
-  place(workspace.mass_bins, kMassBins, blocks);
+  place(workspace.mass_bins, kMassBins, std::min<std::int64_t>(rows, limits.blocks / 2));
   place_scratch(needs, tiles_for(needs.vocab_size), workspace,
                 [&](auto& slices, std::size_t count) { place(slices, count, blocks); });
   return block.bytes();
@@ -158,42 +156,56 @@ std::size_t lay_out(const ScratchNeeds& needs, const KernelLimits& limits, std::
 
 void launch(const StepJob& job, const Workspace* workspace, const KernelLimits& limits,
             cudaStream_t stream) {
-  launch_rows(job.marked ? marked_step_kernel() : step_kernel(), job, job, job.outcomes.max_tokens,
-              workspace, limits, stream);
+  const int vocab_size = job.slots.vocab_size;
+  const StripKernels strips = strip_kernels_of(job.logits, vocab_size);
+  const FirstRead read = first_read_of(job, workspace);
+  for_each_series(job.logits.rows, job.outcomes.max_tokens, [&](const RowRange& rows) {
+    launch_read(strips.summary, strips, read, rows, limits, stream);
+    if (job.wide_marked && job.mode != StepMode::edit) {
+      const dim3 grid = strip_grid(vocab_size, kWarps, rows.count);
+      launch_overlapping(strips.watermark, configure(grid, kThreads, sizeof(BlockMemory), stream),
+                         limits, "launch the watermark kernel", job, rows.first, workspace);
+    }
+    if (sums_raw_rows(job)) launch_read(strips.total, strips, read, rows, limits, stream);
+    const bool small = !job.marked && rows.count <= limits.multiprocessors;
+    KernelLimits own = limits;
+    if (small) own.blocks = limits.multiprocessors;
+    const auto unmarked = small ? small_step_kernel() : step_kernel();
+    launch_rows(job.marked ? marked_step_kernel() : unmarked, job,
+                {rows, blocks_per_row(rows, own), vocab_size, workspace}, sizeof(TeamMemory), own,
+                stream);
+  });
 }
 
 void launch(const ScoreJob& job, const Workspace* workspace, const KernelLimits& limits,
             cudaStream_t stream) {
-  StepJob summarized{};
-  summarized.slots.vocab_size = job.vocab_size;
-  summarized.logits = job.logits;
-  launch_rows(score_kernel(), job, summarized, 1, workspace, limits, stream);
+  const StripKernels strips = strip_kernels_of(job.logits, job.vocab_size);
+  const FirstRead read{job.logits, {nullptr, nullptr, job.vocab_size}, workspace};
+  for_each_series(job.logits.rows, 1, [&](const RowRange& rows) {
+    launch_read(strips.summary, strips, read, rows, limits, stream);
+    launch_rows(score_kernel(), job,
+                {rows, blocks_per_row(rows, limits), job.vocab_size, workspace}, sizeof(TeamMemory),
+                limits, stream);
+  });
 }
 
 void launch(const ShardJob& job, const Workspace* workspace, const KernelLimits& limits,
             cudaStream_t stream) {
-  const int first_id = job.first_id(job.rank);
-  StepJob summarized = job.step;
-  summarized.slots.vocab_size = job.width();
-  IntMatrix& grammar = summarized.grammar;
-  grammar.data =
-      grammar.data != nullptr && starts_on_word(first_id) ? grammar.data + first_id / 32 : nullptr;
-  const bool reads = job.phase == ShardPhase::summarize && job.width() > 0;
+  const StripKernels strips = strip_kernels_of(job.step.logits, job.width());
+  FirstRead read = first_read_of(job.step, workspace);
+  read.slots.vocab_size = job.width();
+  read.shard_entries = job.entries;
+  read.first_id = job.first_id(job.rank);
+  const bool has_grammar = read.grammar.data != nullptr && starts_on_word(read.first_id);
+  read.grammar.data = has_grammar ? read.grammar.data + read.first_id / 32 : nullptr;
+  const bool reads = job.phase == ShardPhase::offer && job.width() > 0;
   for_each_series(job.step.logits.rows, job.step.outcomes.max_tokens, [&](const RowRange& rows) {
-    if (reads) {
-      const dim3 strips = strip_grid(job.width(), kSummaryWarps, rows.count);
-      launch_overlapping(strip_kernels_of(job.step.logits, job.width()).summary,
-                         configure(strips, kSummaryThreads, 0, stream), limits,
-                         "launch the summary kernel", summarized, rows.first, workspace,
-                         SummarizedShards{job.entries, first_id});
-    }
+    if (reads) launch_read(strips.summary, strips, read, rows, limits, stream);
     const int parts = job.phase == ShardPhase::sum ? blocks_per_row(rows, limits) : 1;
-    const dim3 blocks(std::min(rows.count, limits.blocks), parts);
     // Only the summary kernel has the fence that an early start needs.
-    launch_overlapping(shard_kernel_for(job.phase),
-                       configure(blocks, kThreads, sizeof(ShardMemory), stream),
-                       {limits.blocks, limits.overlap && reads}, "launch the shard kernel", job,
-                       Launch{rows, parts, job.width(), workspace});
+    launch_rows(shard_kernel_for(job.phase), job, {rows, parts, job.width(), workspace},
+                sizeof(ShardMemory),
+                {limits.blocks, limits.multiprocessors, limits.overlap && reads}, stream);
   });
 }
 

@@ -16,6 +16,7 @@ static_assert(kLaunchRows > kMaxDrafts, "an entry's rows are in one launch");
 struct KernelLimits {
   // How many blocks that sample can run at once.
   int blocks;
+  int multiprocessors;
   // Whether a launch may start before the one ahead of it has ended.
   bool overlap;
 };

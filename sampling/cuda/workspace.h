@@ -10,7 +10,7 @@
 
 namespace samedraw::cuda {
 
-// A warp summarises this many tiles at once, and counts their NaNs together.
+// The first read counts the NaNs of this many tiles together, and estimates their mass.
 inline constexpr int kStripTiles = 16;
 
 SAMEDRAW_INLINE int strips_for(int vocab_size) {
@@ -18,7 +18,7 @@ SAMEDRAW_INLINE int strips_for(int vocab_size) {
 }
 
 // With more, starting the blocks would cost more than they save.
-inline constexpr int kMostBlocksPerRow = 8;
+inline constexpr int kMostBlocksPerRow = 16;
 
 // How many totals the blocks of a row may share. The raw row's comes first, if there is one.
 inline constexpr int kSharedTotals = 2;
@@ -47,6 +47,20 @@ struct alignas(8) StripMass {
   float exponent;
 };
 
+// How many NaNs each of up to four warps has found in a strip.
+struct alignas(8) StripNans {
+  std::array<std::uint16_t, 4> by_warp;
+
+  [[nodiscard]] SAMEDRAW_INLINE int total() const {
+    const auto words = bits_as<std::array<std::uint32_t, 2>>(by_warp);
+    const std::uint32_t pairs = words[0] + words[1];
+    return static_cast<int>((pairs & 0xffffU) + (pairs >> 16));
+  }
+};
+
+// The shared memory in which a strip's four warps combine up to three values.
+using StripMemory = std::array<std::array<std::uint32_t, 4>, 3>;
+
 // What the summary kernel finds out about one row. The arrays by tile are padded to whole strips.
 // The maxima are padded with -inf or another tile's value, so the row's maximum stays right.
 class RowSummary {
@@ -56,7 +70,7 @@ class RowSummary {
       : base_(base), tiles_(strips_for(vocab_size) * kStripTiles) {}
 
   static std::size_t bytes(int vocab_size) {
-    return sizeof(PartialResults) + std::size_t{4} * strips_for(vocab_size) * (3 * kStripTiles + 4);
+    return sizeof(PartialResults) + std::size_t{4} * strips_for(vocab_size) * (3 * kStripTiles + 5);
   }
 
   [[nodiscard]] SAMEDRAW_INLINE PartialResults& partial_results() const {
@@ -65,7 +79,7 @@ class RowSummary {
   [[nodiscard]] SAMEDRAW_INLINE float* tile_max() const {
     return reinterpret_cast<float*>(base_ + sizeof(PartialResults));
   }
-  // For a row with a grammar mask or `Plan::masked`.
+  // For a row with a grammar mask, `Plan::masked` or `Plan::penalises_prompt`.
   [[nodiscard]] SAMEDRAW_INLINE float* masked_tile_max() const { return tile_max() + tiles_; }
   // Under `Plan::wide_draw` or `wide_marked_draw`: `Draw::most_noise` of the tile's lowest hash.
   [[nodiscard]] SAMEDRAW_INLINE float* tile_noise() const { return masked_tile_max() + tiles_; }
@@ -73,8 +87,8 @@ class RowSummary {
   [[nodiscard]] SAMEDRAW_INLINE StripMass* strip_masses() const {
     return reinterpret_cast<StripMass*>(tile_noise() + tiles_);
   }
-  [[nodiscard]] SAMEDRAW_INLINE std::uint32_t* strip_nans() const {
-    return reinterpret_cast<std::uint32_t*>(strip_masses() + tiles_ / kStripTiles);
+  [[nodiscard]] SAMEDRAW_INLINE StripNans* strip_nans() const {
+    return reinterpret_cast<StripNans*>(strip_masses() + tiles_ / kStripTiles);
   }
   // Under `Plan::raw_total`.
   [[nodiscard]] SAMEDRAW_INLINE float* strip_max() const {
@@ -100,7 +114,8 @@ struct Slices {
 struct Workspace {
   // A `RowSummary` for each row of a launch.
   Slices<std::byte> summaries;
-  // By block: its histogram, for the last of a row's blocks to add up.
+  // For each row that has several blocks, the sum of their histograms. The summary launch clears
+  // it.
   Slices<Mass> mass_bins;
   // By block. See `Scratch`.
   Slices<float> tile_max;

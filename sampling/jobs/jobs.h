@@ -52,8 +52,9 @@ struct StepJob {
   // Null, or a dense row for each `Stage`, written by the stages that apply.
   float* trace;
 
-  [[nodiscard]] SAMEDRAW_INLINE const std::int32_t* drafts_of(int entry) const {
-    return entries[entry].drafts != nullptr ? entries[entry].drafts : drafts.row(entry);
+  // `entry` is entries[index], or a copy.
+  [[nodiscard]] SAMEDRAW_INLINE const std::int32_t* drafts_of(const Entry& entry, int index) const {
+    return entry.drafts != nullptr ? entry.drafts : drafts.row(index);
   }
 };
 

@@ -102,7 +102,7 @@ Plan plan_with(const Slot& slot, const Filters& filters) {
             .top_p_by_rejection = rejects,
             .edits = slot.has_any(kEdits),
             .masked = slot.has(Stage::allowed_token_ids),
-            .lowers_prompt = slot.penalties.prompt != nullptr && slot.penalties.repetition > 1,
+            .penalises_prompt = slot.penalties.prompt != nullptr,
             .independent_rows = has_independent_rows(slot),
             .untracked = !slot.has_any(stages_with(kHasState) & ~set_of(Stage::penalties)) &&
                          !(slot.has(Stage::penalties) && slot.penalties.window > 0),
@@ -116,7 +116,7 @@ Plan plan_with(const Slot& slot, const Filters& filters) {
                       filters.dynatemp_range == 0 && !(reports_whole_row && plan.entropy);
   const bool sums_anyway = plan.binned_total || reports_whole_row || filters.dynatemp_range > 0 ||
                            (plan.raw_total && plan.edited_temperature == 1);
-  const bool raises_prompt = slot.penalties.prompt != nullptr && !plan.lowers_prompt;
+  const bool raises_prompt = plan.penalises_prompt && slot.penalties.repetition < 1;
   plan.estimated_total = plan.top_p_by_rejection && !sums_anyway && !raises_prompt &&
                          !slot.has_any(stages_with(kForcesToken));
   plan.edited_total = plan.edited_temperature != 0 && !plan.estimated_total;

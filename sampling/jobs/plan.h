@@ -32,8 +32,8 @@ struct Plan {
   bool edits : 1 = false;
   // Whether the request has a bitmap of allowed tokens.
   bool masked : 1 = false;
-  // Whether it has a bitmap of its prompt, and a repetition penalty above 1.
-  bool lowers_prompt : 1 = false;
+  // Whether it has a bitmap of its prompt, for a repetition penalty.
+  bool penalises_prompt : 1 = false;
   // Whether the rows after drafts can be sampled before those drafts are in the history.
   bool independent_rows : 1 = false;
   // Whether a new token changes nothing of the request but its tokens, its finish reason and that

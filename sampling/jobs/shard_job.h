@@ -8,9 +8,9 @@
 namespace samedraw {
 
 enum class ShardPhase : std::uint8_t {
-  summarize,  // writes the first message
-  sum,        // reads all ranks' first messages, and writes the second
-  finish,     // reads all ranks' second messages, writes the output and commits
+  offer,   // writes the first message
+  sum,     // reads all ranks' first messages, and writes the second
+  finish,  // reads all ranks' second messages, writes the output and commits
 };
 
 // The start of a message. Ranks that have made the same calls send the same one.
@@ -19,7 +19,7 @@ struct MessageHead {
   std::uint64_t arguments;  // `ShardJob::arguments`, which a graph's replays send too
 };
 
-static_assert(kMostSummaryBytes + kMostSumsBytes + 2 * sizeof(MessageHead) <= 2048,
+static_assert(kMostOfferBytes + kMostSumsBytes + 2 * sizeof(MessageHead) <= 2048,
               "a row sends each rank at most 2 KiB");
 
 // What an owner sends for a row ahead of its results: the size of a `Choice`.
@@ -43,18 +43,19 @@ struct ShardEntry {
   std::int64_t check_at = 0;
 };
 
-// What the summaries decide about a row. It is the same on every rank.
+// What the offers decide about a row. It is the same on every rank.
 struct Decision {
   Fault fault;
   int num_nans;
-  double top_p;  // 1 if there is none
-  Scale stage_scale;
-  Band stage_band;
-  // The tokens that may be the row's, with their logits in the stage. The first that top-p and
+  // The tokens that may be the row's, with their logits as reported. The first that top-p and
   // top-k keep is drawn, and the last is always kept.
   int count;
   std::array<Key, kFrontierRoom> candidates;
+  // The rest is set only for a row that has sums.
   std::array<float, kFrontierRoom> logits;
+  double top_p;  // 1 if there is none
+  Scale reported_scale;
+  Band reported_band;
 };
 
 // One of the two exchanges.

@@ -40,11 +40,11 @@ ShardPlan plan_for_messages(const Slot& slot) {
                          report.mode == LogprobsMode::processed_logits;
   if (processed && plan.cut) return {};
   if (processed && listed) return plan;
-  plan.summed_stage = true;
-  plan.raw_stage = !processed && report.mode != LogprobsMode::tempered_logprobs;
+  plan.reports_sums = true;
+  plan.reports_raw = !processed && report.mode != LogprobsMode::tempered_logprobs;
   plan.top_n = report.top_n;
   plan.named = report.num_named;
-  return plan.summary_bytes() <= kMostSummaryBytes ? plan : ShardPlan{};
+  return plan.offer_bytes() <= kMostOfferBytes ? plan : ShardPlan{};
 }
 
 }  // namespace

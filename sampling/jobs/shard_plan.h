@@ -1,5 +1,6 @@
 // How a request is sampled when each rank has only a shard of its rows, and what the ranks send
-// each other for it. They exchange a summary of each shard, and then, if need be, sums over it.
+// each other for it. First each offers its best tokens. Then, if need be, each sends sums over its
+// shard.
 #pragma once
 
 #include <cstddef>
@@ -24,13 +25,13 @@ enum class ShardMethod : std::uint8_t {
   frontier,  // each shard's frontier. Whatever prefix is kept, the last of these in it wins
 };
 
-// The start of a summary. "The stage" is the row that the request's `logprobs_mode` names.
-struct alignas(8) SummaryHead {
+// The start of an offer. "Reported" is the distribution that the request's `logprobs_mode` names.
+struct alignas(8) OfferHead {
   // From `state_check`, or 0 for a row that was not read.
   std::uint32_t state_check;
   std::int32_t num_nans;
   float raw_top;
-  float forced_logit;  // in the stage, if the shard has the token that the request must give
+  float forced_logit;  // as reported, if the shard has the token that the request must give
   // Whether `min_tokens` spared the stop ids, since the shard has no other token.
   std::uint32_t only_stop_ids;
   std::uint32_t frontier_full;
@@ -38,7 +39,7 @@ struct alignas(8) SummaryHead {
 
 // The start of a shard's sums.
 struct SumsHead {
-  Sums<DepthTerm> stage;
+  Sums<DepthTerm> reported;
   Mass before_top_p;  // of the tokens that top-p chooses among
 };
 
@@ -46,10 +47,10 @@ struct SumsHead {
 struct CandidateSums {
   Mass mass_ahead;
   std::uint32_t count_ahead;
-  std::uint32_t rank;  // in the stage
+  std::uint32_t rank;  // in the reported distribution
 };
 
-inline constexpr int kMostSummaryBytes = 1216;
+inline constexpr int kMostOfferBytes = 1216;
 inline constexpr int kMostSumsBytes = sizeof(SumsHead) + kFrontierRoom * sizeof(CandidateSums);
 
 struct ShardPlan {
@@ -57,35 +58,35 @@ struct ShardPlan {
   // Whether top-p or top-k cuts the frontier, so that the sums decide which token is drawn.
   bool cut = false;
   // Whether logprobs come from the sums, and not from the list.
-  bool summed_stage = false;
-  bool raw_stage = false;
+  bool reports_sums = false;
+  bool reports_raw = false;
   // Whether there are sums, and several teams may each take some of a shard's columns for them.
   bool splits_sums = false;
-  // The lengths of a summary's arrays.
+  // The lengths of an offer's arrays.
   int keys = 0;
   int top_n = 0;
   int named = 0;
 
-  [[nodiscard]] SAMEDRAW_INLINE int raw_logits() const { return raw_stage ? keys : 0; }
-  [[nodiscard]] SAMEDRAW_INLINE std::int64_t summary_bytes() const {
-    return sizeof(SummaryHead) + 8 * (std::int64_t{keys} + top_n + (raw_logits() + named + 1) / 2);
+  [[nodiscard]] SAMEDRAW_INLINE int raw_logits() const { return reports_raw ? keys : 0; }
+  [[nodiscard]] SAMEDRAW_INLINE std::int64_t offer_bytes() const {
+    return sizeof(OfferHead) + 8 * (std::int64_t{keys} + top_n + (raw_logits() + named + 1) / 2);
   }
   [[nodiscard]] SAMEDRAW_INLINE int sums_bytes() const {
     if (cut) return kMostSumsBytes;
-    return summed_stage ? sizeof(SumsHead) + sizeof(CandidateSums) : 0;
+    return reports_sums ? sizeof(SumsHead) + sizeof(CandidateSums) : 0;
   }
 };
 
-// A view of one shard's summary of a row. Keys are in order, and 0 fills their arrays.
-struct ShardSummary {
-  SummaryHead* head;
+// A view of what one shard offers for a row. Keys are in order, and 0 fills their arrays.
+struct ShardOffer {
+  OfferHead* head;
   Key* keys;          // of the edited row
-  Key* top;           // of the stage
+  Key* top;           // of the reported distribution
   float* raw_logits;  // of `keys`
-  float* named;       // the stage's logits of those named tokens that the shard has
+  float* named;       // the reported logits of those named tokens that the shard has
 
-  SAMEDRAW_INLINE ShardSummary(std::byte* start, const ShardPlan& plan)
-      : head(reinterpret_cast<SummaryHead*>(start)),
+  SAMEDRAW_INLINE ShardOffer(std::byte* start, const ShardPlan& plan)
+      : head(reinterpret_cast<OfferHead*>(start)),
         keys(reinterpret_cast<Key*>(head + 1)),
         top(keys + plan.keys),
         raw_logits(reinterpret_cast<float*>(top + plan.top_n)),

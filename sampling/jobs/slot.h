@@ -182,7 +182,7 @@ struct Slot {
 
 // What changes as a request gains tokens. All of it can be derived from the history, except a
 // fault.
-struct SlotState {
+struct alignas(8) SlotState {
   int length;
   int num_counted;
   // Positions in the history, each just after the token or marker that its comment names.

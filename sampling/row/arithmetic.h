@@ -168,7 +168,8 @@ struct Scale {
 
   // (x - top) / temperature.
   [[nodiscard]] SAMEDRAW_INLINE double relative(float x) const {
-    return x == top ? 0 : (static_cast<double>(x) - top) / temperature;
+    const double distance = x == top ? 0 : static_cast<double>(x) - top;
+    return (distance == 0) | (temperature == 1) ? distance : distance / temperature;
   }
 };
 

@@ -62,7 +62,7 @@ class Distribution {
 
   // A token's logit, or -inf if it is not kept.
   [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
-    const float x = row_->at(id);
+    const float x = Row(*row_).at(id);  // a copy, so that a GPU has its loads in flight together
     return band_.contains(make_key(x, id)) ? x : -kInfinity;
   }
 
@@ -137,6 +137,7 @@ class Distribution {
   }
 
   SAMEDRAW_TEAM void keep_first(int count) {
+    if (Team::kSelects && listed_ >= 0 && listed_ <= count) return;
     // A team may have a quicker way to list the first tokens, which gives -1 where it does not
     // apply.
     if constexpr (requires { &Team::list_first; }) {
@@ -201,16 +202,17 @@ class Distribution {
   // The token with the highest logit, and of those the lowest id.
   [[nodiscard]] SAMEDRAW_TEAM int first() const {
     SAMEDRAW_CHECK(band_.hi == first_key(scale_.top) && !empty(), "the first token is still kept");
-    const Row& row = *row_;
-    const int tile = team_->find(row.tile_max, row.tiles(), scale_.top);
-    const int begin = tile * kTileSize;
-    return id_of(team_->max(lesser(kTileSize, row.size - begin), Key{0},
-                            [&](int i) { return row.key(begin + i); }));
+    const Row row = *row_;
+    const int begin = team_->find(row.tile_max, row.tiles(), scale_.top) * kTileSize;
+    return begin - team_->max(lesser(kTileSize, row.size - begin), -kTileSize, [&](int i) {
+      return row.at(begin + i) == scale_.top ? -i : -kTileSize;
+    });
   }
 
   template <class N>
   [[nodiscard]] SAMEDRAW_TEAM int draw(const N& noise) const {
     SAMEDRAW_CHECK(!band_.empty(), "the filters keep at least one token");
+    if (listed_ == 1) return id_of(list()[0]);
     const DrawWith<N> draw{scale_, noise};
     if (listed_ >= 0) {
       if constexpr (Team::kSelects) {

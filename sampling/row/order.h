@@ -69,6 +69,8 @@ struct Band {
   SAMEDRAW_INLINE static Band everything() {
     return {last_key(-kLargestFloat), first_key(kInfinity)};
   }
+  // For a finite `x`.
+  SAMEDRAW_INLINE static Band from(float x) { return {last_key(x), ~Key{0}}; }
   SAMEDRAW_INLINE static Band nothing() { return {1, 0}; }
 
   [[nodiscard]] SAMEDRAW_INLINE bool empty() const { return lo > hi; }

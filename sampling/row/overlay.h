@@ -32,9 +32,12 @@ SAMEDRAW_TEAM float logit_of(Team& team, const Row& row, int id) {
 template <class Team>
 class Overlay {
  public:
-  // See `Summary` for `masked_tile_max`.
-  SAMEDRAW_TEAM Overlay(Team& team, const Row& raw, const float* masked_tile_max = nullptr)
-      : team_(team), scratch_(team.scratch()), row_(raw), masked_tile_max_(masked_tile_max) {
+  SAMEDRAW_TEAM Overlay(Team& team, const Row& raw, const Summary& summary = {})
+      : team_(team),
+        scratch_(team.scratch()),
+        row_(raw),
+        masked_tile_max_(summary.masked_tile_max),
+        has_prompt_penalty_(summary.has_prompt_penalty) {
     if (!Team::kSpecialisedEdits)
       open();  // once, where the fast path would hold a copy for each edit
   }
@@ -105,10 +108,16 @@ class Overlay {
     open();
     row_.repeated = tokens;
     row_.repetition = penalty;
-    if (penalty > 1 && masked_tile_max_ != nullptr) return;
+    // A change has flagged its tile if the logit before it reached the maximum. That covers a
+    // penalty that lowers logits, and not one that raises them.
+    if (has_prompt_penalty_ && (penalty > 1 || row_.touched == nullptr)) return;
     open_for_edits();
+    const std::uint32_t* unseen = has_prompt_penalty_ ? row_.touched : tokens;
     team_.for_each(row_.tiles(), [=, stale = scratch_.stale](int tile) {
-      for (int w = tile * kTileWords; w < (tile + 1) * kTileWords; ++w) stale[tile] |= tokens[w];
+      std::uint32_t any = 0;
+      for (int w = tile * kTileWords; w < (tile + 1) * kTileWords; ++w)
+        any |= tokens[w] & unseen[w];
+      stale[tile] |= any;
     });
   }
 
@@ -378,6 +387,7 @@ class Overlay {
   Scratch scratch_;
   Row row_;
   const float* masked_tile_max_;
+  bool has_prompt_penalty_;
   bool may_be_stale_ = false;
 };
 

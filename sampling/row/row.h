@@ -1,4 +1,4 @@
-// One row of logits at some stage: the caller's values, under an overlay of edits.
+// One row of logits: the caller's values, under an overlay of edits.
 #pragma once
 
 #include <cstdint>
@@ -73,7 +73,7 @@ struct Row {
   float repetition = 1;
 
   [[nodiscard]] SAMEDRAW_INLINE bool is_edited() const {
-    return allowed != nullptr || touched != nullptr || repeated != nullptr;
+    return (allowed != nullptr) | (touched != nullptr) | (repeated != nullptr);
   }
   [[nodiscard]] SAMEDRAW_INLINE int tiles() const { return tiles_for(size); }
 
@@ -93,6 +93,7 @@ struct Row {
 
   [[nodiscard]] SAMEDRAW_INLINE float at(int id) const {
     SAMEDRAW_CHECK(id >= 0 && id < size, "a token is inside its row");
+    if (!is_edited()) return clean(stored(id));
     if (allowed != nullptr && (allowed[id >> 5] & bit_of(id)) == 0) return -kInfinity;
     if (touched != nullptr && (touched[id >> 5] & bit_of(id)) != 0) return edited[id];
     return untouched(id, stored(id));

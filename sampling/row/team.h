@@ -2,9 +2,10 @@
 // block on CUDA. The pipeline is written once, as templates over it.
 //
 // All threads of a team run the same control flow and hold the same locals. They write memory only
-// inside the collective calls below, each of which starts and ends with a barrier and returns the
-// same value to all. Callbacks may run in any order, at the same time, and must not call
-// collectives. `SerialTeam` shows the loops and atomics, and `SamplingTeam` lists the rest.
+// inside the collective calls below, each of which returns the same value to all. One that writes
+// is ordered, by barriers, after all earlier calls and before all later ones. Callbacks may run in
+// any order, at the same time, and must not call collectives. `SerialTeam` shows the loops and
+// atomics, and `SamplingTeam` lists the rest.
 #pragma once
 
 #include <concepts>
@@ -36,9 +37,10 @@ struct Scratch {
 struct Summary {
   const float* tile_max;
   int num_nans;
-  // Null, or the maxima of the tokens that the row's grammar mask and the request's list allow,
-  // under `Plan::lowers_prompt` with the prompt's repetition penalty.
+  // Null, or the maxima of the tokens that the row's grammar mask and the request's list allow.
   const float* masked_tile_max = nullptr;
+  // Whether those maxima include the prompt's repetition penalty.
+  bool has_prompt_penalty = false;
 };
 
 // The row that a team is working on. A GPU keeps this in shared memory, to spare each thread's
@@ -52,6 +54,11 @@ struct RowWork {
   // counts them only in its length.
   SlotState state;
   IdSpan drafts;
+
+  SAMEDRAW_INLINE void set_summary(const Summary& found) {
+    summary = found;
+    raw.tile_max = edited.tile_max = found.tile_max;
+  }
 };
 
 // +inf and -inf for a band with no token.
@@ -94,8 +101,8 @@ concept SamplingTeam =
       requires T::kListSize >= 1024;
       { team.scratch() } -> std::convertible_to<Scratch>;
       { team.work() } -> std::same_as<RowWork&>;
-      // Finds the tile maxima and counts the NaNs of `row`, which is row n of the job's logits.
-      { team.summarize(row, n) } -> std::same_as<Summary>;
+      // Takes a `RowWork` for its own, and fills in the summary and the rows' tile maxima.
+      team.start_row(RowWork{});
       // Recomputes tile_max[t] from `row.at` where stale[t] is not 0.
       team.refresh(row, stale, tile_max);
       // Sums any term of arithmetic.h over a band.
@@ -110,8 +117,8 @@ concept SamplingTeam =
       { team.draw(row, band, draw, Key{}) } -> std::same_as<Key>;
       // Finds a cut in a list of at most kListSize keys, which is left unchanged.
       { team.select(keys, n, ranking, Mass{}) } -> std::same_as<Cut>;
-      // Sorts, largest first. The keys are in `spare` or `long_list`. Sorting the latter may
-      // overwrite `spare`.
+      // Sorts distinct keys, largest first. They are in `spare` or `long_list`. Sorting the latter
+      // may overwrite `spare`.
       team.sort(keys, n);
       // The GPU's fast path, which lacks `kSelects`, has its own cuts and its own draw from a
       // list.
@@ -150,6 +157,8 @@ struct SerialTeam : AllCapabilities {
   static constexpr bool kWatermarks = true;
   // Whether it may be given a row before the drafts that lead to it are in the history.
   static constexpr bool kParallelRows = false;
+  // Whether it updates the controls that keep state. One that does not serves `Plan::untracked`.
+  static constexpr bool kTracksState = true;
   // Whether it may also write memory outside the collective calls.
   static constexpr bool kOneThread = true;
 
@@ -205,6 +214,17 @@ struct SerialTeam : AllCapabilities {
   static T max(int n, T least, F value) {
     for (int i = 0; i < n; ++i) least = greater<T>(least, value(i));
     return least;
+  }
+
+  // `sum` and `max` for about as many values as there are ranks. These have no barrier, and may
+  // call the function several times for one index, so it must only read.
+  template <class F>
+  static std::uint64_t sum_of_few(int n, F term) {
+    return sum(n, term);
+  }
+  template <class T, class F>
+  static T max_of_few(int n, T least, F value) {
+    return max(n, least, value);
   }
 
   // The largest of n values that are neither NaN nor -0, or -inf.

@@ -25,7 +25,7 @@ SAMEDRAW_INLINE Fault why_no_token(bool raw_row_is_empty, bool fails_on_nan) {
 template <class Team>
 SAMEDRAW_TEAM_OUTLINE void edit_row(Team& team, const StepJob& job, const Slot& slot) {
   RowWork& work = team.work();
-  Overlay overlay(team, work.raw, work.summary.masked_tile_max);
+  Overlay overlay(team, work.raw, work.summary);
   const IdSpan drafts = Team::kParallelRows ? work.drafts : IdSpan{};
   apply_edits({slot, work.state, drafts, job.grammar.row(work.index)},
               Trace{job.trace, work.raw.size}, overlay);
@@ -132,10 +132,8 @@ SAMEDRAW_TEAM_OUTLINE int report_row(Distribution<Team> kept, int token, const S
 template <class Team>
 SAMEDRAW_TEAM RowWork& start_row(Team& team, const Logits& logits, int index, int vocab_size,
                                  const SlotState& state = {}, IdSpan drafts = {}) {
-  Row raw{logits.row(index), logits.dtype, vocab_size};
-  const Summary summary = team.summarize(raw, index);
-  raw.tile_max = summary.tile_max;
-  team.once([&] { team.work() = {index, summary, raw, raw, state, drafts}; });
+  const Row raw{logits.row(index), logits.dtype, vocab_size};
+  team.start_row({index, {}, raw, raw, state, drafts});
   return team.work();
 }
 

@@ -49,7 +49,8 @@ SAMEDRAW_INLINE int occurrences(IdSpan ids, int id) {
 }
 
 // Counted tokens are changed one by one. `drafts` count as output, though the history's counts do
-// not have them yet. The prompt's other tokens are only marked, unless a bias has changed them.
+// not have them yet. The prompt's other tokens get theirs from a bitmap, unless a bias has changed
+// them.
 template <class Team>
 SAMEDRAW_TEAM void apply(Rule<Stage::penalties>, const EditInput& in, Overlay<Team>& overlay) {
   Team& team = overlay.team();

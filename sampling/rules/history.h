@@ -47,7 +47,7 @@ class Request {
 
   // Whether the request can take another token. An unfinished one with a full history fails here.
   SAMEDRAW_TEAM bool check_open() {
-    if (!finished() && state_.length >= slot_.history.capacity) {
+    if (!finished() & (state_.length >= slot_.history.capacity)) {
       fail(state_.length >= slot_.most_tokens ? slot_.when_full : Fault::not_prepared);
     }
     return !finished();
@@ -66,10 +66,12 @@ class Request {
 
   // Adds the token that `write_next` wrote to the history.
   SAMEDRAW_TEAM void accept(int token) {
-    SAMEDRAW_CHECK(slot_.history.tokens[state_.length] == token,
+    SAMEDRAW_CHECK(!Team::kTracksState || slot_.history.tokens[state_.length] == token,
                    "a token is written before it is accepted");
     ++state_.length;
-    if (slot_.has_any(stages_with(kHasState))) state_ = after_tracking(*this, token);
+    if constexpr (Team::kTracksState) {
+      if (slot_.has_any(stages_with(kHasState))) state_ = after_tracking(*this, token);
+    }
   }
 
   // A cheaper `write_next` and `accept` for a long run of tokens. `end_bulk` must follow the last.
@@ -253,7 +255,9 @@ class Request {
     const Stopping& stop = slot_.stopping;
     const int length = state_.length + static_cast<int>(pending);
     const FinishReason reason = stop_at(last, length);
-    if (!stop.on || reason != FinishReason::none || stop.max_pattern_size == 0) return reason;
+    if (!Team::kTracksState || !stop.on || reason != FinishReason::none ||
+        stop.max_pattern_size == 0)
+      return reason;
     return ends_by_repeats(team_, slot_, state_.thinking_since, length, pending ? last : -1)
                ? FinishReason::repetition
                : FinishReason::none;

@@ -27,7 +27,7 @@ SAMEDRAW_TEAM void write_outcome(Team& team, const Outcomes& out, int index, int
 // Speculative verification of one request's rows: the row after its history, then one after each of
 // its drafts. While `wants_row` is true, pass `verify` the choice for row `verified()`. Then call
 // `commit`.
-template <SamplingTeam Team>
+template <class Team>
 class EntryStep {
  public:
   SAMEDRAW_TEAM EntryStep(Team& team, const StepJob& job, const Entry& entry, int index,
@@ -52,7 +52,8 @@ class EntryStep {
   SAMEDRAW_TEAM void verify(const Choice& choice) {
     num_nans_ += choice.num_nans;
     if (choice.fault != Fault::none) return request_.fail(choice.fault);
-    const int draft = verified_ < entry_.num_drafts ? job_.drafts_of(index_)[verified_] : -1;
+    const int draft =
+        verified_ < entry_.num_drafts ? job_.drafts_of(entry_, index_)[verified_] : -1;
     const bool editing = Team::kDenseRows && job_.mode == StepMode::edit;
     const int token = editing ? draft : choice.token;
     more_ = token == draft && is_token(token);
@@ -79,7 +80,9 @@ class EntryStep {
       write_outcome(team_, job_.outcomes, index_, verified_, num_nans_, start_ - slot.prompt_length,
                     request_.state(), keep ? job_.slots.states + entry_.slot : nullptr);
     }
-    if (!keep && request_.state().length > start_) roll_back(request_, start_);
+    if constexpr (Team::kTracksState) {
+      if (!keep && request_.state().length > start_) roll_back(request_, start_);
+    }
   }
 
  private:

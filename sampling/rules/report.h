@@ -17,7 +17,7 @@ SAMEDRAW_INLINE bool reports_logits(const ReportOptions& report) {
   return report.mode == LogprobsMode::raw_logits || report.mode == LogprobsMode::processed_logits;
 }
 
-// Turns a stage's logits into the values that its mode reports.
+// Turns a distribution's logits into the values that its mode reports.
 struct ReportedValue {
   Scale scale;
   bool logits;
@@ -29,12 +29,9 @@ struct ReportedValue {
   }
 };
 
-// Fills every cell of a row that gives no token.
 template <class Team>
-SAMEDRAW_TEAM_OUTLINE void report_nothing(Team& team, const ReportOptions& report, int vocab_size,
-                                          const Table& table, Place place,
-                                          float own_value = -kInfinity) {
-  if (table.ids == nullptr) return;
+SAMEDRAW_TEAM_OUTLINE void blank_row(Team& team, ReportOptions report, int vocab_size, Table table,
+                                     Place place, float own_value) {
   const Place next = place.after(1, report, vocab_size, table.columns);
   for_each_column<Table>([&](auto column) {
     const std::int64_t first = column.start(place, table.columns);
@@ -45,6 +42,14 @@ SAMEDRAW_TEAM_OUTLINE void report_nothing(Team& team, const ReportOptions& repor
     });
   });
   team.once([&] { table.values[place.row * table.columns] = own_value; });
+}
+
+// Fills every cell of a row that gives no token.
+template <class Team>
+SAMEDRAW_TEAM void report_nothing(Team& team, const ReportOptions& report, int vocab_size,
+                                  const Table& table, const Place& place,
+                                  float own_value = -kInfinity) {
+  if (table.ids != nullptr) blank_row(team, report, vocab_size, table, place, own_value);
 }
 
 template <class Team>
@@ -72,12 +77,17 @@ SAMEDRAW_TEAM_OUTLINE void report_kept_set(Distribution<Team> kept, const Report
                 [=](int i) { cells[i] = i < std::ssize(keys) ? id_of(keys[i]) : 0; });
 }
 
-// Columns past the request's own n hold id 0 and -inf.
+template <class Tokens>
+SAMEDRAW_TEAM std::span<const Key> top_keys(const Tokens& reported, int top_n) {
+  return top_n > 0 && !reported.empty() ? reported.sorted(top_n) : std::span<const Key>{};
+}
+
+// `keys` are the `top_keys`. Columns past the request's own n hold id 0 and -inf.
 template <template <class> class Tokens, class Team, class Value>
-SAMEDRAW_TEAM void report_top(const Tokens<Team>& stage, const Value& value, int top_n, int columns,
-                              std::int32_t* ids, float* values) {
-  Team& team = stage.team();
-  const auto keys = top_n > 0 && !stage.empty() ? stage.sorted(top_n) : std::span<const Key>{};
+SAMEDRAW_TEAM void report_top(const Tokens<Team>& reported, std::span<const Key> keys,
+                              const Value& value, int top_n, int columns, std::int32_t* ids,
+                              float* values) {
+  Team& team = reported.team();
   const auto found = static_cast<int>(keys.size());
   team.for_each(columns, [&](int i) {
     ids[i] = i < found ? id_of(keys[i]) : 0;
@@ -89,25 +99,25 @@ SAMEDRAW_TEAM void report_top(const Tokens<Team>& stage, const Value& value, int
   if (Team::kLongLists && top_n > kShortList) {
     Key* rest = team.scratch().long_list;
     team.sort(rest, team.compact(top_n, rest, [&](int id) {
-      return stage.logit(id) == -kInfinity ? make_key(-kInfinity, id) : 0;
+      return reported.logit(id) == -kInfinity ? make_key(-kInfinity, id) : 0;
     }));
     return team.for_each(top_n - found, [&](int i) { ids[found + i] = id_of(rest[i]); });
   }
   team.once([&] {
     for (int id = 0, column = found; column < top_n; ++id) {
-      if (stage.logit(id) == -kInfinity) ids[column++] = id;
+      if (reported.logit(id) == -kInfinity) ids[column++] = id;
     }
   });
 }
 
 template <template <class> class Tokens, class Team>
-SAMEDRAW_TEAM void report_vocab(const Tokens<Team>& stage, const ReportedValue& value,
+SAMEDRAW_TEAM void report_vocab(const Tokens<Team>& reported, const ReportedValue& value,
                                 std::int32_t* ids, float* values) {
-  Team& team = stage.team();
-  const int size = stage.row().size;
+  Team& team = reported.team();
+  const int size = reported.row().size;
   Key* keys = team.scratch().long_list;
   SAMEDRAW_CHECK(keys != nullptr, "a long list has its scratch memory");
-  team.for_each(size, [&](int id) { keys[id] = make_key(stage.logit(id), id); });
+  team.for_each(size, [&](int id) { keys[id] = make_key(reported.logit(id), id); });
   team.sort(keys, size);
   team.for_each(size, [&](int i) {
     ids[i] = id_of(keys[i]);
@@ -115,28 +125,38 @@ SAMEDRAW_TEAM void report_vocab(const Tokens<Team>& stage, const ReportedValue& 
   });
 }
 
+// Returns the rank of a token with this `logit` if the top n show it, and otherwise 0.
 template <template <class> class Tokens, class Team>
-SAMEDRAW_TEAM_OUTLINE void report_others(Tokens<Team> stage, ReportedValue value,
-                                         const ReportOptions& report, const std::int32_t* named_ids,
-                                         const Table& table, Place place) {
+SAMEDRAW_TEAM_OUTLINE int report_others(Tokens<Team> reported, ReportedValue value, float logit,
+                                        const ReportOptions& report, const std::int32_t* named_ids,
+                                        const Table& table, Place place) {
   if (report.num_named > 0) {
-    stage.team().for_each(report.num_named, [&](int i) {
+    reported.team().for_each(report.num_named, [&](int i) {
       table.named_ids[place.named + i] = named_ids[i];
       table.named_values[place.named + i] =
-          named_ids[i] < 0 ? -kInfinity : value(stage.logit(named_ids[i]));
+          named_ids[i] < 0 ? -kInfinity : value(reported.logit(named_ids[i]));
     });
   }
-  if (const TopCells top(table, place, report); top.count > 0)
-    report_top(stage, value, report.top_n, top.count, top.ids, top.values);
+  int rank = 0;
+  if (const TopCells top(table, place, report); top.count > 0) {
+    const std::span<const Key> keys = top_keys(reported, report.top_n);
+    if (!keys.empty() && value_of(keys.back()) < logit) {
+      rank = reported.team().max_of_few(static_cast<int>(keys.size()), 0, [&](int i) {
+        return value_of(keys[i]) >= logit ? i + 1 : 0;
+      });
+    }
+    report_top(reported, keys, value, report.top_n, top.count, top.ids, top.values);
+  }
   if (Team::kLongLists && report.has_flat_top(table.columns)) {
-    stage.team().for_each(table.columns - 1, [&, first = place.row * table.columns + 1](int i) {
+    reported.team().for_each(table.columns - 1, [&, first = place.row * table.columns + 1](int i) {
       table.ids[first + i] = 0;
       table.values[first + i] = -kInfinity;
     });
   }
   if (Team::kLongLists && report.whole_vocab) {
-    report_vocab(stage, value, table.vocab_ids + place.vocab, table.vocab_values + place.vocab);
+    report_vocab(reported, value, table.vocab_ids + place.vocab, table.vocab_values + place.vocab);
   }
+  return rank;
 }
 
 SAMEDRAW_INLINE void write_token(const Table& table, const Place& place, int token, float value,
@@ -152,32 +172,37 @@ struct Totals {
   double mean_depth;
 };
 
-// `stage` is the `Distribution` that `report.mode` names, or stands in for it. Returns its totals
-// if `report` has entropy.
+// `reported` is the `Distribution` that `report.mode` names, or stands in for it. Returns its
+// totals if `report` has entropy.
 template <template <class> class Tokens, class Team>
-SAMEDRAW_TEAM Totals report_token(Tokens<Team> stage, int token, const ReportOptions& report,
+SAMEDRAW_TEAM Totals report_token(Tokens<Team> reported, int token, const ReportOptions& report,
                                   const std::int32_t* named_ids, const Table& table,
                                   const Place& place) {
-  float logit = stage.logit(token);
-  const int rank = logit == -kInfinity ? stage.row().size : stage.count(logit);
-  const bool has_entropy = report.entropy && !stage.empty();
-  const double depth = has_entropy ? stage.mean_depth() : 0;  // first, since it finds the total too
+  const Tokens<Team> ranked = reported;
+  const float ranked_logit = reported.logit(token);
+  float logit = ranked_logit;
+  const bool has_entropy = report.entropy && !reported.empty();
+  const double depth =
+      has_entropy ? reported.mean_depth() : 0;  // first, since it finds the total too
   if (Team::kInfiniteLogits && report.mode != LogprobsMode::raw_logits) {
-    stage.drop_finite_if_any_infinite();
-    logit = stage.logit(token);
+    reported.drop_finite_if_any_infinite();
+    logit = reported.logit(token);
   }
   const bool logits = reports_logits(report);
-  const bool normalised = has_entropy || !(logits || stage.empty());
-  const Mass mass = normalised ? stage.total() : 0;
+  const bool normalised = has_entropy || !(logits || reported.empty());
+  const Mass mass = normalised ? reported.total() : 0;
   const double log_normaliser = normalised ? log_normaliser_of(mass) : 0;
-  const ReportedValue value{stage.scale(), logits, log_normaliser};
+  const ReportedValue value{reported.scale(), logits, log_normaliser};
 
-  stage.team().once([&] {
+  int rank = 0;
+  if (report.num_named > 0 || table.columns > 1 || report.top_n > 0 || report.whole_vocab)
+    rank = report_others(reported, value, logit, report, named_ids, table, place);
+  if (rank == 0)
+    rank = ranked_logit == -kInfinity ? reported.row().size : ranked.count(ranked_logit);
+  reported.team().once([&] {
     write_token(table, place, token, value(logit), rank,
                 has_entropy ? entropy_of(depth, log_normaliser) : 0);
   });
-  if (report.num_named > 0 || table.columns > 1 || report.top_n > 0 || report.whole_vocab)
-    report_others(stage, value, report, named_ids, table, place);
   return {mass, depth};
 }
 

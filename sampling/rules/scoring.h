@@ -201,8 +201,8 @@ SAMEDRAW_TEAM void sum_shard(Team& team, const ScoreJob& job, int index, const G
   });
   if (top_n == 0) return;
   report_top(
-      shard, [](float x) { return x; }, lesser(top_n, size), top_n, own.top_ids(),
-      own.top_logits(top_n));
+      shard, top_keys(shard, lesser(top_n, size)), [](float x) { return x; }, lesser(top_n, size),
+      top_n, own.top_ids(), own.top_logits(top_n));
 }
 
 template <class Team>
@@ -245,14 +245,14 @@ SAMEDRAW_TEAM void run_entry(Team& team, const ScoreJob& job, int index) {
   team.share_total(work.edited, given.temperature, job.report.entropy);
   if (two_softmaxes) team.share_total(work.raw, given.temperature, true);
   if (!team.join()) return;
-  const Distribution stage(team, work.edited, given.temperature);
+  const Distribution reported(team, work.edited, given.temperature);
   const Place place = job.place.after(index, job.report, job.vocab_size);
   const Totals totals =
-      report_token(stage, given.token, job.report, job.named.of(index), job.table, place);
+      report_token(reported, given.token, job.report, job.named.of(index), job.table, place);
   // `report_token` gave padding -inf.
   write_named(team, job, index, [&](int i) { return job.table.named_values[place.named + i]; });
   if (job.saved.rows != nullptr)
-    team.once([&] { save_stats(job, index, given, stage.scale(), totals); });
+    team.once([&] { save_stats(job, index, given, reported.scale(), totals); });
   if constexpr (Team::kPartialScores) {
     if (!two_softmaxes) return;
     const Distribution all(team, work.raw, given.temperature);

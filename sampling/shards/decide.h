@@ -1,8 +1,8 @@
-// The second phase. From all ranks' summaries each finds the same few tokens that may be drawn, and
+// The second phase. From all ranks' offers each finds the same few tokens that may be drawn, and
 // then sums over its own shard what will choose among them and give their logprobs.
 #pragma once
 
-#include "sampling/shards/stages.h"
+#include "sampling/shards/reported.h"
 
 namespace samedraw {
 
@@ -22,56 +22,76 @@ class Decider {
 
   SAMEDRAW_TEAM void run() {
     const int ranks = at_.job.ranks;
-    const Key first = team_.max(ranks, Key{0}, [&](int rank) { return joined_.key(rank, 0); });
-    raw_top_ = team_.max(ranks, -kInfinity, [&](int rank) { return clean(head(rank).raw_top); });
+    const Key first =
+        team_.max_of_few(ranks, Key{0}, [&](int rank) { return joined_.key(rank, 0); });
+    const Trouble trouble = worst_trouble();
     const auto nans_of = [&](int rank) { return static_cast<std::uint32_t>(head(rank).num_nans); };
-    const auto num_nans =
-        lesser<std::uint64_t>(team_.sum(ranks, nans_of), at_.job.step.slots.vocab_size);
-    const Fault fault = fault_of(first, num_nans > 0);
+    const std::uint64_t num_nans = trouble == Trouble::none ? 0 : team_.sum_of_few(ranks, nans_of);
+    const Fault fault = fault_of(first, trouble, num_nans > 0);
     team_.once([&] {
       decision_.fault = fault;
-      decision_.num_nans = static_cast<int>(num_nans);
+      decision_.num_nans =
+          static_cast<int>(lesser<std::uint64_t>(num_nans, at_.job.step.slots.vocab_size));
     });
     if (fault != Fault::none) return;
-    open_shard(team_, at_, false, plan_.cut || (plan_.summed_stage && !plan_.raw_stage));
+    // A watermark reads the request's state from the team's `RowWork`.
+    if (has_sums() || at_.slot.watermark.width > 0)
+      open_shard(team_, at_, false, plan_.cut || (plan_.reports_sums && !plan_.reports_raw));
     if (plan_.method == ShardMethod::listed) {
       decide_by_list();
     } else {
       decide_by_frontier(first);
     }
-    const bool has_stage = at_.columns.count > 0 && joined_.in_stage(at_.job.rank);
-    if (plan_.summed_stage && has_stage) sum_stage();
+    const bool has_reported = at_.columns.count > 0 && joined_.is_reported(at_.job.rank);
+    if (plan_.reports_sums && has_reported) sum_reported();
   }
 
  private:
-  [[nodiscard]] SAMEDRAW_TEAM const SummaryHead& head(int rank) const {
+  [[nodiscard]] SAMEDRAW_TEAM bool has_sums() const { return plan_.sums_bytes() > 0; }
+
+  [[nodiscard]] SAMEDRAW_TEAM const OfferHead& head(int rank) const {
     return *joined_.of(rank).head;
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM Fault fault_of(Key first, bool has_nan) const {
-    constexpr int kFull = 1;
-    constexpr int kDiffers = 2;
-    const std::uint32_t own = head(at_.job.rank).state_check;
-    const int worst = team_.max(at_.job.ranks, 0, [&](int rank) {
-      return greater(head(rank).state_check != own ? kDiffers : 0,
-                     head(rank).frontier_full != 0 ? kFull : 0);
-    });
-    if (worst == kDiffers) return Fault::ranks_differ;
-    const bool fails_on_nan = has_nan && at_.slot.fails_on_nan;
-    if (first == 0 || fails_on_nan) return why_no_token(raw_top_ == -kInfinity, fails_on_nan);
-    return worst == kFull ? Fault::frontier_full : Fault::none;
+  [[nodiscard]] SAMEDRAW_TEAM float raw_top() const {
+    return team_.max_of_few(at_.job.ranks, -kInfinity,
+                            [&](int rank) { return clean(head(rank).raw_top); });
   }
 
-  // Returns the token's key in the edited row, unless the token is forced.
+  enum class Trouble : std::uint8_t { none, nans, frontier_full, ranks_differ };
+
+  [[nodiscard]] SAMEDRAW_TEAM Trouble worst_trouble() const {
+    const std::uint32_t own = head(at_.job.rank).state_check;
+    return static_cast<Trouble>(team_.max_of_few(at_.job.ranks, 0, [&](int rank) {
+      const OfferHead theirs = head(rank);
+      Trouble trouble = theirs.num_nans != 0 ? Trouble::nans : Trouble::none;
+      if (theirs.frontier_full != 0) trouble = Trouble::frontier_full;
+      if (theirs.state_check != own) trouble = Trouble::ranks_differ;
+      return static_cast<int>(trouble);
+    }));
+  }
+
+  [[nodiscard]] SAMEDRAW_TEAM Fault fault_of(Key first, Trouble trouble, bool has_nan) const {
+    if (trouble == Trouble::ranks_differ) return Fault::ranks_differ;
+    const bool fails_on_nan = has_nan && at_.slot.fails_on_nan;
+    if (first == 0 || fails_on_nan) return why_no_token(raw_top() == -kInfinity, fails_on_nan);
+    return trouble == Trouble::frontier_full ? Fault::frontier_full : Fault::none;
+  }
+
+  // Returns the token's key in the edited row, unless the token is forced or there are no sums.
   SAMEDRAW_TEAM Key add_candidate(int id) {
-    const int rank = joined_.rank_of(id);
-    const ShardSummary summary = joined_.of(rank);
     Key key = make_key(0, id);
-    float logit = joined_.in_stage(rank) ? summary.head->forced_logit : -kInfinity;
-    if (at_.forced() < 0) {
-      const int place = joined_.place_of(id);
-      key = summary.keys[place];
-      logit = plan_.raw_stage ? summary.raw_logits[place] : value_of(key);
+    float logit = -kInfinity;
+    if (has_sums()) {
+      const int rank = joined_.rank_of(id);
+      const ShardOffer offer = joined_.of(rank);
+      if (at_.forced() < 0) {
+        const int place = joined_.place_of(id);
+        key = offer.keys[place];
+        logit = plan_.reports_raw ? offer.raw_logits[place] : value_of(key);
+      } else if (joined_.is_reported(rank)) {
+        logit = offer.head->forced_logit;
+      }
     }
     team_.once([&] {
       decision_.candidates[count_] = key;
@@ -84,15 +104,16 @@ class Decider {
 
   // `kept` is what the filters left, or for a request with a cut what its thresholds did.
   SAMEDRAW_TEAM void settle(const Distribution<Team>& kept, double top_p) {
+    if (!has_sums()) return;
     const Row& row = kept.row();
-    Distribution stage = kept;
-    if (plan_.raw_stage) stage = under_top(team_, row, raw_top_);
+    Distribution reported = kept;
+    if (plan_.reports_raw) reported = under_top(team_, row, raw_top());
     if (at_.slot.report.mode == LogprobsMode::tempered_logprobs)
-      stage = under_top(team_, row, top_, kept.scale().temperature);
+      reported = under_top(team_, row, top_, kept.scale().temperature);
     team_.once([&] {
       decision_.top_p = top_p;
-      decision_.stage_scale = stage.scale();
-      decision_.stage_band = stage.band();
+      decision_.reported_scale = reported.scale();
+      decision_.reported_band = reported.band();
     });
   }
 
@@ -112,8 +133,9 @@ class Decider {
     const ReportOptions& report = at_.slot.report;
     const Table& table = at_.job.step.table;
     if (report.max_kept > 0) report_kept_set(kept, report, table, at_.place());
-    if (report.logprobs && !plan_.summed_stage)
-      report_token(ListedStage(kept, size), token, report, at_.slot.named_ids, table, at_.place());
+    if (report.logprobs && !plan_.reports_sums)
+      report_token(ListedDistribution(kept, size), token, report, at_.slot.named_ids, table,
+                   at_.place());
   }
 
   SAMEDRAW_TEAM void decide_by_frontier(Key first) {
@@ -172,27 +194,27 @@ class Decider {
     }
   }
 
-  SAMEDRAW_TEAM void sum_stage() {
+  SAMEDRAW_TEAM void sum_reported() {
     if (decision_.fault != Fault::none) return;
     const ShardSums out = at_.sums_in(at_.job.second.sent);
     const ReportOptions& report = at_.slot.report;
     const RowWork& work = team_.work();
-    const Scale scale = decision_.stage_scale;
-    const Distribution stage(team_, plan_.raw_stage ? work.raw : work.edited, scale,
-                             decision_.stage_band);
+    const Scale scale = decision_.reported_scale;
+    const Distribution reported(team_, plan_.reports_raw ? work.raw : work.edited, scale,
+                                decision_.reported_band);
     Sums<DepthTerm> sums{};
     if (report.entropy && !scale.infinite()) {
-      sums = stage.sum(stage.band().at_least(scale.floor), DepthTerm{scale});
+      sums = reported.sum(reported.band().at_least(scale.floor), DepthTerm{scale});
     } else if (report.entropy || !reports_logits(report)) {
-      sums[0] = total_of(stage);
+      sums[0] = total_of(reported);
     }
     team_.once([&] {
-      for (int n = 0; n < DepthTerm::size; ++n) Team::add_to(out.head->stage[n], sums[n]);
+      for (int n = 0; n < DepthTerm::size; ++n) Team::add_to(out.head->reported[n], sums[n]);
     });
     SAMEDRAW_NO_UNROLL
     for (int i = 0; i < count_; ++i) {
       const float logit = decision_.logits[i];
-      const int rank = logit == -kInfinity ? 0 : stage.count(logit);
+      const int rank = logit == -kInfinity ? 0 : reported.count(logit);
       team_.once([&] { Team::add(out.candidates[i].rank, rank); });
     }
   }
@@ -204,7 +226,6 @@ class Decider {
   const ShardPlan& plan_;
   JoinedRow<Team> joined_;
   Decision& decision_;
-  float raw_top_ = 0;
   float top_ = 0;
   int count_ = 0;  // of the candidates
 };
@@ -216,7 +237,8 @@ SAMEDRAW_TEAM Choice finish_row(Team& team, const ShardRow& at) {
   const Decision& decision = at.decision;
   if (decision.fault != Fault::none) return {-1, decision.num_nans, decision.fault};
   const auto summed = [&](auto part) {
-    return team.sum(job.ranks, [&](int rank) { return part(at.sums_in(job.second.from(rank))); });
+    return team.sum_of_few(job.ranks,
+                           [&](int rank) { return part(at.sums_in(job.second.from(rank))); });
   };
   int chosen = 0;
   SAMEDRAW_NO_UNROLL
@@ -235,8 +257,8 @@ SAMEDRAW_TEAM Choice finish_row(Team& team, const ShardRow& at) {
   if (!report.logprobs) report_nothing(team, report, job.step.slots.vocab_size, table, at.place());
   if (report.max_kept == 0 && table.num_kept != nullptr)
     team.once([&] { table.num_kept[at.number()] = 0; });
-  if (at.plan().summed_stage)
-    report_token(SummedStage(team, at, chosen), token, report, at.slot.named_ids, table,
+  if (at.plan().reports_sums)
+    report_token(SummedDistribution(team, at, chosen), token, report, at.slot.named_ids, table,
                  at.place());
   return {token, decision.num_nans};
 }

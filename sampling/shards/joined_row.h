@@ -1,4 +1,4 @@
-// A whole row, as far as all ranks' summaries tell. Nothing in them is trusted as an index.
+// A whole row, as far as all ranks' offers tell. Nothing in them is trusted as an index.
 #pragma once
 
 #include "sampling/shards/shard_row.h"
@@ -12,13 +12,14 @@ class JoinedRow {
       : team_(team),
         at_(at),
         plan_(at.plan()),
-        parts_{nullptr, at.job.first.received + at.summary_offset(), at.job.first.starts},
-        bans_stop_ids_(0 != team.max(at.job.ranks, 0, [&](int rank) {
-          const ShardSummary summary = of(rank);
-          return static_cast<int>((summary.keys[0] != 0) & (summary.head->only_stop_ids == 0));
-        })) {}
+        parts_{nullptr, at.job.first.received + at.offer_offset(), at.job.first.starts},
+        bans_stop_ids_(
+            at.slot.has(Stage::min_tokens) && 0 != team.max_of_few(at.job.ranks, 0, [&](int rank) {
+              const ShardOffer offer = of(rank);
+              return static_cast<int>((offer.keys[0] != 0) & (offer.head->only_stop_ids == 0));
+            })) {}
 
-  [[nodiscard]] SAMEDRAW_TEAM ShardSummary of(int rank) const { return {parts_.from(rank), plan_}; }
+  [[nodiscard]] SAMEDRAW_TEAM ShardOffer of(int rank) const { return {parts_.from(rank), plan_}; }
   [[nodiscard]] SAMEDRAW_TEAM int rank_of(int id) const { return id / at_.job.columns; }
 
   // Whether a shard's edited tokens are in the row. `min_tokens` spares a shard's stop ids if they
@@ -26,8 +27,8 @@ class JoinedRow {
   [[nodiscard]] SAMEDRAW_TEAM bool is_live(int rank) const {
     return !bans_stop_ids_ || of(rank).head->only_stop_ids == 0;
   }
-  [[nodiscard]] SAMEDRAW_TEAM bool in_stage(int rank) const {
-    return plan_.raw_stage || is_live(rank);
+  [[nodiscard]] SAMEDRAW_TEAM bool is_reported(int rank) const {
+    return plan_.reports_raw || is_live(rank);
   }
 
   // `key` if it is that of a token in the rank's shard, and otherwise 0.
@@ -43,29 +44,29 @@ class JoinedRow {
 
   // The place of a token among its shard's keys, which must have it.
   [[nodiscard]] SAMEDRAW_TEAM int place_of(int id) const {
-    return team_.max(plan_.keys, 0, [=, keys = of(rank_of(id)).keys](int i) {
+    return team_.max_of_few(plan_.keys, 0, [=, keys = of(rank_of(id)).keys](int i) {
       return id_of(keys[i]) == id ? i : 0;
     });
   }
 
-  // Merges the shards' first `count` keys, or with `top` those of the stage, and leaves the row's
-  // first `count` in order in the team's spare list. Returns how many there are.
-  [[nodiscard]] SAMEDRAW_TEAM_OUTLINE int merge(int count, bool top) const {
+  // Merges the shards' first `count` keys, or with `top` those of the reported distribution, and
+  // leaves the row's first `count` in order in the team's spare list. Returns how many there are.
+  [[nodiscard]] SAMEDRAW_TEAM int merge(int count, bool top) const {
     const int ranks = at_.job.ranks;
     const auto key_at = [&](int rank, int i) {
       if (!top) return key(rank, i);
-      return in_stage(rank) ? checked(rank, of(rank).top[i]) : 0;
+      return is_reported(rank) ? checked(rank, of(rank).top[i]) : 0;
     };
     // At least `count` keys reach either of these bounds, so lower ones need no sorting.
     const int share = divide_up(count, ranks);
-    const Key bound =
-        greater(~team_.max(ranks, Key{0}, [&](int rank) { return ~key_at(rank, share - 1); }),
-                team_.max(ranks, Key{0}, [&](int rank) { return key_at(rank, count - 1); }));
+    const Key bound = greater(
+        ~team_.max_of_few(ranks, Key{0}, [&](int rank) { return ~key_at(rank, share - 1); }),
+        team_.max_of_few(ranks, Key{0}, [&](int rank) { return key_at(rank, count - 1); }));
     Key* keys = team_.scratch().spare;
     int size = 0;
     SAMEDRAW_NO_UNROLL
     for (int rank = 0; rank < ranks; ++rank) {
-      if (top ? !in_stage(rank) : !is_live(rank)) continue;
+      if (top ? !is_reported(rank) : !is_live(rank)) continue;
       size +=
           team_.compact(count, keys + size, [&, from = top ? of(rank).top : of(rank).keys](int i) {
             return from[i] >= bound ? checked(rank, from[i]) : 0;

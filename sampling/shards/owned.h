@@ -28,8 +28,8 @@ template <class Team>
 SAMEDRAW_TEAM void pass_drafts_on(Team& team, const ShardJob& job, int index) {
   std::int32_t* drafts = job.own_drafts + std::int64_t{job.entries[index].own_index} *
                                               (job.own_outcomes.max_tokens - 1);
-  team.for_each(job.step.entries[index].num_drafts,
-                [&](int i) { drafts[i] = job.step.drafts_of(index)[i]; });
+  const Entry& entry = job.step.entries[index];
+  team.for_each(entry.num_drafts, [&](int i) { drafts[i] = job.step.drafts_of(entry, index)[i]; });
 }
 
 // Every rank sends this, and every rank compares them all, so that all end the request alike.
@@ -48,8 +48,9 @@ SAMEDRAW_TEAM bool checks_agree(Team& team, const ShardJob& job, int index) {
     return *reinterpret_cast<const std::uint64_t*>(job.second.from(rank) +
                                                    job.entries[index].check_at);
   };
-  return 0 == team.max(job.ranks, 0,
-                       [&](int rank) { return static_cast<int>(check_of(rank) != check_of(0)); });
+  return 0 == team.max_of_few(job.ranks, 0, [&](int rank) {
+    return static_cast<int>(check_of(rank) != check_of(0));
+  });
 }
 
 template <class Team>

@@ -53,11 +53,11 @@ struct ShardRow : ShardRequest {
   }
 
   // Its part of a first or a second message.
-  [[nodiscard]] SAMEDRAW_INLINE std::int64_t summary_offset() const {
-    return shard.first_at + row * plan().summary_bytes();
+  [[nodiscard]] SAMEDRAW_INLINE std::int64_t offer_offset() const {
+    return shard.first_at + row * plan().offer_bytes();
   }
-  [[nodiscard]] SAMEDRAW_INLINE ShardSummary summary_in(std::byte* message) const {
-    return {message + summary_offset(), plan()};
+  [[nodiscard]] SAMEDRAW_INLINE ShardOffer offer_in(std::byte* message) const {
+    return {message + offer_offset(), plan()};
   }
   [[nodiscard]] SAMEDRAW_INLINE ShardSums sums_in(std::byte* message) const {
     return ShardSums(message + shard.second_at + std::int64_t{row} * plan().sums_bytes());
@@ -77,8 +77,8 @@ struct ShardRow : ShardRequest {
 // request's `length` and its latest tokens before this step, the entry's drafts, and `mask`. A null
 // `mask` counts as one that allows every token. The result is never 0.
 template <class Team>
-SAMEDRAW_TEAM_OUTLINE std::uint32_t state_check(Team& team, const ShardRequest& request, int length,
-                                                const std::int32_t* mask = nullptr) {
+SAMEDRAW_TEAM std::uint32_t state_check(Team& team, const ShardRequest& request, int length,
+                                        const std::int32_t* mask = nullptr) {
   const StepJob& step = request.job.step;
   const Entry& entry = request.entry;
   const auto checksum = [&](int count, auto word_at) {
@@ -86,7 +86,8 @@ SAMEDRAW_TEAM_OUTLINE std::uint32_t state_check(Team& team, const ShardRequest& 
   };
   const int checked = lesser(length, kCheckedTokens);
   const std::int32_t* tokens = request.slot.history.tokens + (length - checked);
-  const std::int32_t* drafts = entry.num_drafts > 0 ? step.drafts_of(request.index) : nullptr;
+  const std::int32_t* drafts =
+      entry.num_drafts > 0 ? step.drafts_of(entry, request.index) : nullptr;
   std::uint64_t sum = checksum(checked + entry.num_drafts, [=](int i) {
     return i < checked ? tokens[i] : drafts[i - checked];
   });
@@ -105,16 +106,18 @@ template <class Team>
 SAMEDRAW_TEAM void open_shard(Team& team, const ShardRow& at, bool first_read, bool edited) {
   const StepJob& step = at.job.step;
   const auto* start = static_cast<const std::byte*>(step.logits.row(at.number()));
-  Row raw{start + std::int64_t{at.columns.first} * size_of(step.logits.dtype), step.logits.dtype,
-          at.columns.count};
-  const Summary summary = first_read
-                              ? team.summarize(raw, at.number())
-                              : Summary{at.kept_tile_max() + at.columns.first / kTileSize, 0};
-  raw.tile_max = summary.tile_max;
-  team.once([&] { team.work() = {at.number(), summary, raw, raw, at.state, at.ahead}; });
+  const Row raw{start + std::int64_t{at.columns.first} * size_of(step.logits.dtype),
+                step.logits.dtype, at.columns.count};
+  RowWork work{at.number(), {}, raw, raw, at.state, at.ahead};
+  if (first_read) {
+    team.start_row(work);
+  } else {
+    work.set_summary({at.kept_tile_max() + at.columns.first / kTileSize, 0});
+    team.once([&] { team.work() = work; });
+  }
   if (first_read && at.plan().sums_bytes() > 0) {
     team.for_each_read(
-        raw.tiles(), [=](int tile) { return summary.tile_max[tile]; },
+        raw.tiles(), [from = team.work().raw.tile_max](int tile) { return from[tile]; },
         [kept = at.kept_tile_max()](int tile, float highest) { kept[tile] = highest; });
   }
   if (edited && raw.size > 0 && (at.entry.plan.edits || step.grammar.data != nullptr))

@@ -4,7 +4,7 @@
 #include "samedraw/host_device.h"
 
 #if defined(__CUDACC__)
-// Marks a template over a Team. Under nvcc only the device instantiates those.
+// For a template over a Team. Under nvcc only the device instantiates those.
 #define SAMEDRAW_TEAM __device__
 // The same for a large one with many callers, of which a kernel should hold one copy.
 #define SAMEDRAW_TEAM_OUTLINE __device__ __noinline__

@@ -1,4 +1,4 @@
-// The host's side of the CUDA backend: launches, staging, streams, graphs and errors.
+// The host's side of the CUDA backend: launches, uploads, streams, graphs and errors.
 #include <gmock/gmock.h>
 
 #include <cstdlib>
@@ -8,7 +8,7 @@
 #include "runner/outputs/manifest.h"
 #include "samedraw/dp/outputs.h"
 #include "samedraw/stateless.h"
-#include "sampling/cuda/host/staging.h"
+#include "sampling/cuda/host/pinned_chunks.h"
 #include "sampling/cuda/launch.h"
 #include "streams.h"
 
@@ -76,7 +76,7 @@ TEST_F(CudaBackend, AHostFarAheadOfTheDeviceGetsTheCpusResults) {
 
 TEST_F(CudaBackend, PinnedMemoryIsBoundedHoweverMuchIsUploaded) {
   const std::shared_ptr<Backend> backend = make_backend(kGpu);
-  std::vector<std::uint32_t> words((Staging::kMaxInFlight + 20) * Chunk::kBytes / 4 + 3);
+  std::vector<std::uint32_t> words((PinnedChunks::kMaxInFlight + 20) * Chunk::kBytes / 4 + 3);
   std::iota(words.begin(), words.end(), 0);
   const Buffer buffer = backend->allocate(4 * words.size());
   backend->upload(buffer.get(), words.data(), 4 * words.size());
@@ -258,7 +258,7 @@ TEST_F(CudaBackend, ScratchFollowsTheFeaturesInUseAndOneLaunchsRows) {
   const std::shared_ptr<Backend> backend = make_backend(kGpu);
   backend->reserve({128256, kLaunchRows});
   const std::size_t plain = backend->scratch_bytes();
-  EXPECT_LE(plain, kLaunchRows * (63 * 208 + 128));  // 208 bytes for each 2,048 tokens
+  EXPECT_LE(plain, kLaunchRows * (63 * 212 + 128));  // 212 bytes for each 2,048 tokens
   backend->reserve({128256, 1 << 20});
   EXPECT_EQ(plain, backend->scratch_bytes());
   backend->reserve({128256, 1, true});
@@ -267,7 +267,7 @@ TEST_F(CudaBackend, ScratchFollowsTheFeaturesInUseAndOneLaunchsRows) {
   EXPECT_GT(backend->scratch_bytes() - plain, blocks * 128256 * 4.0);
 }
 
-TEST_F(CudaBackend, AReplayFindsItsBatchAfterALargerOneWasStaged) {
+TEST_F(CudaBackend, AReplayFindsItsBatchAfterALargerOneWasUploaded) {
   Twins twins(kVocab);
   twins.add("a", chat());
   twins.add("b", penalised());

@@ -193,7 +193,7 @@ class Runtime : public HarnessTest {
   int* pinned = nullptr;
 };
 
-TEST_F(Runtime, StagingThatIsReusedTooSoonDeliversTheWrongValue) {
+TEST_F(Runtime, APinnedBufferThatIsReusedTooSoonDeliversTheWrongValue) {
   ASSERT_EQ(cudaSuccess, send(1));
   *pinned = 2;
   EXPECT_EQ(2, fetch(stream));

@@ -4,7 +4,6 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <numeric>
 #include <random>
 
 #include "fixture.h"
@@ -64,7 +63,10 @@ TEST_P(Team, LoopsAgreeWithSerialOnes) {
     std::vector<Key> want(n);
     const auto loops = [&]<class T>(Key* kept) {
       return std::tuple{T::sum(n, word),
+                        T::sum_of_few(n, word),
                         T::max(n, Key{5}, word),
+                        T::max_of_few(n, Key{5}, word),
+                        T::max_of_few(n, INT32_MIN, negative),
                         T::max(n, INT32_MIN, negative),
                         T::max(n, -kInfinity, real),
                         T::compact(n, kept, some),
@@ -79,7 +81,8 @@ TEST_P(Team, LoopsAgreeWithSerialOnes) {
 }
 
 TEST_P(Team, SortOrdersAnyLength) {
-  for (const int n : {0, 1, 2, 3, 128, 129, 513, kListKeys, kListKeys + 1, 9001}) {
+  for (const int n :
+       {0, 1, 2, 3, 64, 65, kMostCounted, kMostCounted + 1, 513, kListKeys, kListKeys + 1, 9001}) {
     std::vector<Key> got = keys(n, 50);
     std::vector<Key> want = got;
     std::sort(want.begin(), want.end(), std::greater());
@@ -131,6 +134,7 @@ class TestRow {
         tile_max_(tiles_for(size)),
         allowed_(tile_max_.size() * kTileWords),
         touched_(allowed_.size()),
+        repeated_(allowed_.size()),
         edited_(size),
         row{&bytes_[static_cast<std::size_t>(skew) * size_of(dtype)], dtype, size,
             tile_max_.data()} {
@@ -144,6 +148,7 @@ class TestRow {
       std::memcpy(&bytes_[static_cast<std::size_t>(skew + id) * size_of(dtype)], &bits,
                   size_of(dtype));
       if (id % 64 < 32 && random() % 2 == 0) touched_[id >> 5] |= bit_of(id);
+      if (id % 96 < 64 && random() % 3 == 0) repeated_[id >> 5] |= bit_of(id);
       edited_[id] = static_cast<float>(random() % 7) - 4;
     }
     for (std::uint32_t& word : allowed_)
@@ -151,7 +156,11 @@ class TestRow {
     find_maxima();
   }
 
-  void edit() {
+  void edit(float repetition = 1) {
+    if (repetition != 1) {
+      row.repeated = repeated_.data();
+      row.repetition = repetition;
+    }
     row.allowed = allowed_.data();
     row.touched = touched_.data();
     row.edited = edited_.data();
@@ -170,7 +179,7 @@ class TestRow {
 
   std::vector<char> bytes_;
   std::vector<float> tile_max_;
-  std::vector<std::uint32_t> allowed_, touched_;
+  std::vector<std::uint32_t> allowed_, touched_, repeated_;
   std::vector<float> edited_;
 
  public:
@@ -200,9 +209,11 @@ class TestSummary {
     const auto summarize = [&]<DType kType>() {
       on_block([&] {
         for (int index = warp_index(); index < strips_for(row.size); index += kWarps) {
-          Strip<kType, false> strip(row.data, row.size, index);
+          Strip<kType, false, kStripSegments> strip(row.data, row.size, index);
           strip.write_noise(noise, arrays);
-          strip.write_maxima({grammar, allowed, nullptr, 1}, Plan{}, arrays);
+          const SummarizedEdits edits{grammar, allowed, nullptr, 1};
+          strip.fetch_bitmaps(edits);
+          strip.write_rest(strip.write_maxima(arrays), edits, Plan{}, arrays);
         }
       });
     };
@@ -253,10 +264,10 @@ TEST_P(Team, SummariesAndRefreshesGiveEachTilesMaximum) {
     const Row& row = test.row;
     const TestSummary summary(row, Noise(0, 0));
     std::vector<float> tile_max(summary.arrays.tile_max(), summary.arrays.tile_max() + row.tiles());
-    const std::uint32_t* nans = summary.arrays.strip_nans();
     EXPECT_EQ(test.maxima(), tile_max);
     EXPECT_EQ(SerialTeam<>::sum(row.size, [&](int id) { return std::isnan(row.stored(id)); }),
-              std::accumulate(nans, nans + strips_for(row.size), std::uint64_t{0}));
+              SerialTeam<>::sum(strips_for(row.size),
+                                [&](int i) { return summary.arrays.strip_nans()[i].total(); }));
 
     test.edit();
     std::vector<float> want = tile_max;
@@ -270,6 +281,15 @@ TEST_P(Team, SummariesAndRefreshesGiveEachTilesMaximum) {
   });
 }
 
+// A copy in shared memory, where a team keeps its rows.
+const Row& shared(const Row& row) {
+  Block::once([&] {
+    team_memory().work.raw = row;
+    team_memory().num_queued = team_memory().num_found = 0;
+  });
+  return team_memory().work.raw;
+}
+
 void check_passes(const Row& row, const Band& band, std::uint64_t seed) {
   std::vector<Key> members;
   for (int id = 0; id < row.size; ++id) {
@@ -277,17 +297,23 @@ void check_passes(const Row& row, const Band& band, std::uint64_t seed) {
   }
   std::sort(members.begin(), members.end());
   const auto count = static_cast<int>(members.size());
-  EXPECT_EQ(members.size(), agreed([&] { return count_band(row, band, nullptr); }));
+  EXPECT_EQ(count, agreed([&] { return count_band<false>(shared(row), band, nullptr); }));
   const auto ends = agreed([&] {
     const Extent extent = band_extent(row, band);
     return std::pair{extent.lowest, extent.highest};
   });
+  std::vector<std::uint32_t> bitmap(words_for(row.size));
+  std::vector<std::uint32_t> members_bitmap = bitmap;
+  for (const Key key : members) members_bitmap[id_of(key) >> 5] |= bit_of(id_of(key));
+  EXPECT_EQ(count, agreed([&] { return count_band<false>(shared(row), band, bitmap.data()); }));
+  EXPECT_EQ(members_bitmap, bitmap);
   if (count == 0) return [&] { EXPECT_EQ(std::pair(kInfinity, -kInfinity), ends); }();
   EXPECT_EQ(std::pair(value_of(members.front()), value_of(members.back())), ends);
 
   std::vector<Key> got(count);
-  EXPECT_GT(agreed([&] { return collect_band(row, band, got.data() + 1, count - 1); }), count - 1);
-  EXPECT_EQ(count, agreed([&] { return collect_band(row, band, got.data(), count); }));
+  EXPECT_GT(agreed([&] { return collect_band(shared(row), band, got.data() + 1, count - 1); }),
+            count - 1);
+  EXPECT_EQ(count, agreed([&] { return collect_band(shared(row), band, got.data(), count); }));
   std::sort(got.begin(), got.end());
   EXPECT_EQ(members, got);
 
@@ -310,16 +336,17 @@ void check_passes(const Row& row, const Band& band, std::uint64_t seed) {
 
   const TestSummary summary(row, draw.noise);
   for (const float* noise : std::array<const float*, 2>{nullptr, summary.arrays.tile_noise()})
-    EXPECT_EQ(best,
-              agreed([&] { return draw_in_band(row, band, draw, noise, Draw::initial_best()); }));
+    EXPECT_EQ(best, agreed([&] {
+                return draw_in_band(shared(row), band, draw, noise, Draw::initial_best());
+              }));
 }
 
 TEST_P(Team, PassesSeeExactlyTheBand) {
   for_each_layout(random, [&](TestRow& test) {
     const Row& row = test.row;
     const auto any_key = [&] { return row.key(static_cast<int>(random() % row.size)); };
-    for (int trial = 0; trial < 4; ++trial) {
-      if (trial == 2) test.edit();
+    for (int trial = 0; trial < 8; ++trial) {
+      if (trial >= 2) test.edit(std::array{1.0F, 1.5F, 0.6F}[trial / 2 - 1]);
       const Key a = any_key();
       const Key b = any_key() + random() % 2;
       const Band band = trial % 2 == 0 ? Band::everything()

@@ -12,7 +12,7 @@ from samedraw import _C, Runner, info
 # Anything approximate or flushed to zero; and arithmetic that names no rounding, which the
 # assembler is free to fuse.
 INEXACT = re.compile(r"\b\w+(?:\.\w+)*\.(?:approx|ftz|full)\b|\b(?:add|sub|mul|mad)\.f(?:32|64)\b")
-LOGITS_PER_LANE = 2048 // 32  # a warp summarizes 2,048, with its loads unrolled
+LOGITS_PER_SEGMENT = 16  # a lane reads one segment or four, with its loads unrolled
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +36,16 @@ def test_the_kernels_use_only_exactly_rounded_arithmetic(ptx):
     assert not set(INEXACT.findall(ptx))
 
 
+@pytest.mark.parametrize("segments", [1, 4])
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "unaligned"])
 @pytest.mark.parametrize(("dtype", "size"), [(0, 4), (1, 2), (2, 2)], ids=["fp32", "bf16", "fp16"])
-def test_each_summary_kernel_reads_all_its_logits_16_bytes_at_a_time(ptx, dtype, size, aligned):
-    name = rf"summary_kernelIL\w+?E{dtype}ELb{aligned:d}E"
+def test_each_summary_kernel_reads_all_its_logits_16_bytes_at_a_time(
+    ptx, dtype, size, aligned, segments
+):
+    name = rf"summary_kernelIL\w+?E{dtype}ELb{aligned:d}ELi{segments}E"
     (body,) = re.findall(rf"\.entry \w+{name}.*?^}}$", ptx, re.MULTILINE | re.DOTALL)
     loads = re.findall(r"ld\.global\.v4\.[ub]32", body)  # ordinary ones: see SegmentReader::fetch
-    assert 16 * len(loads) >= LOGITS_PER_LANE * size
+    assert 16 * len(loads) >= segments * LOGITS_PER_SEGMENT * size
 
 
 def test_asking_for_a_gpu_that_is_not_there_names_the_device():

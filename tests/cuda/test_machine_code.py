@@ -62,43 +62,47 @@ def test_counts_take_drafts_edits_and_several_rows():
     assert launches
 
 
-def counts_of(options):
-    return json.loads(output_of(COUNTS, *options.split(), "--steps", "4", "--json"))
+def counts_of(options, steps=4):
+    return json.loads(output_of(COUNTS, *options.split(), "--steps", str(steps), "--json"))
 
 
 @pytest.mark.usefixtures("library")
 def test_long_passes_are_spread_and_common_requests_take_the_fast_path():
     """Either loss leaves the results as they are, and at least doubles the modelled cycles."""
-    most = {
-        "greedy": (5.5, 7_500),
-        "chat": (8, 17_000),
-        "plain": (22, 14_000),
-        "nucleus": (17, 17_000),
-        "rollout": (40, 23_000),
-    }
+    most = {"greedy": 6_000, "chat": 13_000, "plain": 11_500, "nucleus": 15_000, "rollout": 18_500}
     alone, drafted = (counts_of(" ".join(most) + more) for more in ("", " --drafts 3"))
-    for name, (instructions, cycles) in most.items():
-        assert alone[name]["instructions_per_token"] <= instructions, name
+    for name, cycles in most.items():
         assert alone[name]["cycles"] <= cycles, name
-        assert drafted[name]["cycles"] <= 2.5 * alone[name]["cycles"], name
+        assert drafted[name]["cycles"] <= 2.1 * alone[name]["cycles"], name
         assert len(alone[name]["launches"]) == (3 if name == "rollout" else 2)
-        assert alone[name]["launches"][-1]["resident_blocks"] == 2
 
 
 @pytest.mark.usefixtures("library")
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="greedy takes 5.2 for each token")
-def test_a_greedy_step_takes_five_instructions_for_each_token():
-    assert counts_of("greedy")["greedy"]["instructions_per_token"] <= 5
+def test_a_batch_takes_few_instructions_for_each_token():
+    """A step of up to four rows has kernels that take more instructions, and less time."""
+    most = {"greedy": 5, "chat": 8, "plain": 22, "nucleus": 17, "rollout": 40}
+    for name, counts in counts_of(" ".join(most) + " --rows 32", steps=1).items():
+        assert counts["instructions_per_token"] <= most[name], name
+
+
+@pytest.mark.usefixtures("library")
+def test_more_rows_than_multiprocessors_run_two_blocks_on_each():
+    counts = counts_of("greedy --rows 133 --vocab-size 2048", steps=1)["greedy"]
+    assert counts["launches"][-1]["resident_blocks"] == 2
 
 
 @pytest.mark.usefixtures("library")
 def test_wide_cuts_long_prompts_and_shards_have_no_cliff():
-    most = {"wide": 21_000, "flat": 56_000, "replay": 78_000}
-    most |= {"presence": 24_000, "repetition": 28_000}
-    for name, counts in counts_of(" ".join(most)).items():
+    top_k = '{"top_k":1000,"top_p":0.95}'
+    most = {"wide": 17_000, "flat": 42_000, "replay": 60_000, "presence": 20_000}
+    most |= {"repetition": 23_000, top_k: 62_000}
+    for name, counts in counts_of(" ".join(most).replace("{", "--params {")).items():
         assert counts["cycles"] <= most[name], name
-    for name, counts in counts_of("chat rollout --shard --vocab-size 75968").items():
-        assert counts["cycles"] <= 56_000, name
+    raising = '{"top_k":20,"repetition_penalty":0.9}'
+    assert counts_of(f"--params {raising} --prompt-tokens 32768")[raising]["cycles"] <= 20_000
+    most = {"chat": 35_000, "rollout": 46_000}
+    for name, counts in counts_of(" ".join(most) + " --shard --vocab-size 75968").items():
+        assert counts["cycles"] <= most[name], name
 
 
 @pytest.mark.usefixtures("library")
@@ -134,16 +138,20 @@ def test_summaries_load_nothing_before_the_launch_ahead_of_them_has_ended(kernel
 def test_each_launch_ahead_of_the_sampling_fences_before_it_lets_the_next_start(kernel_listings):
     ahead = re.compile("(summary|watermark|total)_kernel")
     listings = [code for name, code in kernel_listings.items() if ahead.search(name)]
-    assert len(listings) == 13
+    assert len(listings) == 25
     for code in listings:
         assert re.search(r"MEMBAR\.\w+\.GPU((?!EXIT|BRA).)*PREEXIT", code, re.S)
 
 
-def test_the_fast_paths_functions_start_in_the_code_that_a_launch_prefetches(kernel_listings):
-    (code,) = [code for name, code in kernel_listings.items() if re.search("StepJobELb0", name)]
-    for function in "list_tokens", "sort_listed", "draw_from_list":
-        start = re.search(rf"^\$\S*{function}\S*:$.*?/\*([0-9a-f]+)\*/", code, re.M | re.S)
-        assert int(start[1], 16) < 64 * 1024, function
+def test_the_fast_paths_functions_are_in_the_code_that_a_launch_prefetches(kernel_listings):
+    """All of `place_1` fits, so the order in which ptxas puts its functions does not matter."""
+    unmarked = [code for name, code in kernel_listings.items() if "StepJobELb0" in name]
+    assert len(unmarked) == 2
+    for code in unmarked:
+        functions = re.findall(r"^\$\S*\$(\S*):$.*?/\*([0-9a-f]+)\*/", code, re.M | re.S)
+        places = [re.findall(r"place_\d", name) for name, _ in functions[:4]]
+        assert places == [["place_1"]] * 3 + [["place_2"]]
+        assert int(functions[3][1], 16) < 64 * 1024
 
 
 def test_counting_fails_unless_the_results_are_the_cpus(library, monkeypatch):

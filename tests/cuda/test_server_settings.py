@@ -28,6 +28,7 @@ PENALTIES = [
     {"top_k": 20, "repetition_penalty": 1.05, "frequency_penalty": 0.2},
     {"top_p": 0.9, "temperature": 0.7, "repetition_penalty": 1.3},
     {"top_p": 0.9, "repetition_penalty": 0.7, "min_tokens": 9, "stop_token_ids": [1, 2]},
+    {"top_k": 5, "repetition_penalty": 0.5, "presence_penalty": 2, "frequency_penalty": 2},
     {"repetition_penalty": 3, "logit_bias": dict.fromkeys(range(0, 4000, 3), 2.0)},
     {"repetition_penalty": 1.2, "dry_multiplier": 1, "dry_allowed_length": 0},
     {"temperature": 0, "repetition_penalty": 2, "bad_words_token_ids": [[7]]},
@@ -79,6 +80,16 @@ def assert_parity(kernels, requests, logits, drafts=0):
 @pytest.mark.parametrize(("size", "dtype"), [(20_000, torch.bfloat16), (17_003, torch.float32)])
 def test_wide_top_p_and_long_kept_sets(kernels, size, dtype):
     assert_parity(kernels, TOP_PS, rows_of(size, dtype))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(20_000, torch.bfloat16), (17_003, torch.float16)])
+def test_a_top_k_that_the_tile_maxima_cannot_bound(kernels, size, dtype):
+    requests = [
+        {"top_k": 1000, "top_p": 0.95},
+        {"top_k": 300, "repetition_penalty": 1.2, "logprobs": 200},
+        {"top_k": 5000, "temperature": 3, "logprobs": 3},
+    ]
+    assert_parity(kernels, requests, rows_of(size, dtype))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 // The one full read of the logits: each tile's maximum, and how many NaNs there are. Where a row
-// needs them, also each tile's maximum under its masks and its lowest hash, and an estimate of
-// the mass.
+// needs them, also each tile's maximum under its masks and its prompt's repetition penalty, its
+// lowest hash, and an estimate of the mass.
 #pragma once
+
+#include <functional>
 
 #include "sampling/cuda/first_read/estimate.h"
 #include "sampling/cuda/teams/passes.h"
@@ -9,10 +11,17 @@
 
 namespace samedraw::cuda {
 
-// One warp's tokens. A lane has a segment of each of four tiles, and the first four lanes of each
-// eight write the results of one tile each.
+inline constexpr int kStripSegments = kStripTiles / kWarpTiles;
+
+// One warp's tokens. A lane has a segment of each of `kSegments` tiles, and the first `kSegments`
+// lanes of each eight write the results of one tile each. With four, the warp has a whole strip.
+// With one, which is quicker when rows are too few to fill the GPU, a block's four warps share one.
+template <int kSegments>
 class StripTokens {
  public:
+  static constexpr int kWarpsInStrip = kStripTiles / (kSegments * kWarpTiles);
+
+  // `index` counts the row's warps.
   SAMEDRAW_DEVICE explicit StripTokens(int index) : index_(index) {}
 
   // Writes each tile's largest Gumbel noise. That needs no logits, so it can run while their loads
@@ -43,9 +52,25 @@ class StripTokens {
   }
 
  protected:
-  static constexpr int kSegments = kStripTiles / kWarpTiles;
+  [[nodiscard]] SAMEDRAW_DEVICE int strip() const { return index_ / kWarpsInStrip; }
+  // Whether this thread writes the strip's results.
+  SAMEDRAW_DEVICE static bool leads_strip() { return threadIdx.x % (kWarpsInStrip * kLanes) == 0; }
 
-  [[nodiscard]] SAMEDRAW_DEVICE int index() const { return index_; }
+  // What is combined over a strip. Each has memory of its own, which spares a second barrier.
+  enum class Shared : std::uint8_t { raw_top, edited_top, mass };
+
+  // Combines a value of each of the strip's warps.
+  template <class T, class F>
+  SAMEDRAW_DEVICE static T across_strip(Shared which, T value, F combine) {
+    if constexpr (kWarpsInStrip > 1) {
+      auto& words = shared_memory<StripMemory>()[static_cast<int>(which)];
+      if (lane_index() == 0) words[warp_index()] = bits_as<std::uint32_t>(value);
+      __syncthreads();
+      const auto [a, b, c, d] = bits_as<std::array<T, kWarpsInStrip>>(words);
+      value = combine(combine(a, b), combine(c, d));
+    }
+    return value;
+  }
 
   [[nodiscard]] SAMEDRAW_DEVICE int id(int segment) const {
     return ((index_ * kSegments + segment) * kLanes + lane_index()) * kSegment;
@@ -55,7 +80,7 @@ class StripTokens {
 
   SAMEDRAW_DEVICE void write(float* by_tile, float value) const {
     if (own_segment() < kSegments)
-      by_tile[index_ * kStripTiles + own_segment() * kWarpTiles + lane_index() / kTileLanes] =
+      by_tile[(index_ * kSegments + own_segment()) * kWarpTiles + lane_index() / kTileLanes] =
           value;
   }
 
@@ -65,7 +90,12 @@ class StripTokens {
   [[nodiscard]] SAMEDRAW_DEVICE std::uint32_t lowest_in_tile(F of_segment) const {
     std::array<std::uint32_t, kSegments> own{};
     SAMEDRAW_NO_UNROLL
-    for (int i = 0; i < kSegments; ++i) own = {own[1], own[2], own[3], of_segment(id(i))};
+    for (int i = 0; i < kSegments; ++i) {
+      // Shifting them down avoids a variable index, which would move them out of registers.
+      SAMEDRAW_UNROLL
+      for (int j = 1; j < kSegments; ++j) own[j - 1] = own[j];
+      own[kSegments - 1] = of_segment(id(i));
+    }
     return across_tiles(own, [](std::uint32_t a, std::uint32_t b) { return lesser(a, b); });
   }
 
@@ -82,11 +112,15 @@ struct SummarizedEdits {
 
 // One warp's part of the read. The constructor starts the loads. See `SegmentReader` for
 // `kRegular`.
-template <DType kType, bool kRegular>
-class Strip : public StripTokens {
+template <DType kType, bool kRegular, int kSegments>
+class Strip : public StripTokens<kSegments> {
+  using Tokens = StripTokens<kSegments>;
+  using Tokens::across_strip, Tokens::id, Tokens::leads_strip, Tokens::strip, Tokens::write;
+  using Shared = Tokens::Shared;
+
  public:
   SAMEDRAW_DEVICE Strip(const void* data, int size, int index)
-      : StripTokens(index), reader_(data, kType, size), size_(size) {
+      : Tokens(index), reader_(data, kType, size), size_(size) {
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) {
       if (!kRegular) fetched_[i].fill(minus_infinities(kType));
@@ -95,36 +129,44 @@ class Strip : public StripTokens {
     __syncwarp();
   }
 
-  SAMEDRAW_DEVICE void write_maxima(const SummarizedEdits& edits, const Plan& plan,
-                                    const RowSummary& summary) {
-    const bool masked = edits.grammar != nullptr || edits.allowed != nullptr;
-    const bool repeats = edits.repeated != nullptr;
-    Words mask{};
-    Words repeated{};
-    if (masked || repeats) {
-      SAMEDRAW_UNROLL
-      for (int i = 0; i < kSegments; ++i) repeated[i] = mask[i] = id(i) < size_ ? ~0U : 0U;
-      if (edits.grammar != nullptr) apply(edits.grammar, mask);
-      if (edits.allowed != nullptr) apply(edits.allowed, mask);
-      if (repeats) apply(edits.repeated, repeated);
-    }
+  // Starts the loads of the strip's parts of those bitmaps.
+  SAMEDRAW_DEVICE void fetch_bitmaps(const SummarizedEdits& edits) {
+    SAMEDRAW_UNROLL
+    for (int i = 0; i < kSegments; ++i) repeated_[i] = mask_[i] = id(i) < size_ ? ~0U : 0U;
+    if (edits.grammar != nullptr) apply(edits.grammar, mask_);
+    if (edits.allowed != nullptr) apply(edits.allowed, mask_);
+    if (edits.repeated != nullptr) apply(edits.repeated, repeated_);
+  }
+
+  // Writes the raw tile maxima and the count of NaNs. Returns the maximum of this lane's tile.
+  SAMEDRAW_DEVICE float write_maxima(const RowSummary& summary) {
     SAMEDRAW_UNROLL
     for (int i = 0; i < kSegments; ++i) reader_.align(id(i), fetched_[i]);
-
     float highest = packed_maximum();
-    std::uint32_t nans = 0;
-    if (__ballot_sync(kAllLanes, std::isnan(highest)) != 0) {
+    std::uint16_t nans = 0;
+    if (__ballot_sync(kAllLanes, std::isnan(highest)) != 0) [[unlikely]] {
       highest = maximum([](int) { return kWholeSegment; });
-      nans = count_nans();
+      nans = static_cast<std::uint16_t>(count_nans());
     }
     write(summary.tile_max(), highest + 0.0F);
-    if (lane_index() == 0) summary.strip_nans()[index()] = nans;
+    StripNans& all = summary.strip_nans()[strip()];
+    if (lane_index() == 0 && Tokens::kWarpsInStrip == 1) all = {{nans}};
+    if (lane_index() == 0 && Tokens::kWarpsInStrip > 1) all.by_warp[warp_index()] = nans;
+    return highest;
+  }
+
+  // Writes what else `plan` and `edits` ask for. It follows `write_maxima`, which gave `highest`,
+  // and `fetch_bitmaps` if there are any.
+  SAMEDRAW_DEVICE void write_rest(float highest, const SummarizedEdits& edits, const Plan& plan,
+                                  const RowSummary& summary) {
+    const bool masked = edits.grammar != nullptr || edits.allowed != nullptr;
+    const bool repeats = edits.repeated != nullptr;
     if (plan.raw_total) {
-      const float top = strip_maximum(highest);
-      if (lane_index() == 0) summary.strip_max()[index()] = top;
+      const float top = strip_maximum(Shared::raw_top, highest);
+      if (leads_strip()) summary.strip_max()[strip()] = top;
     }
-    const auto counted = [&](int i) { return segment_bits(mask[i], id(i)); };
-    const auto lowered = [&](int i) { return repeats ? segment_bits(repeated[i], id(i)) : 0; };
+    const auto counted = [&](int i) { return segment_bits(mask_[i], id(i)); };
+    const auto lowered = [&](int i) { return repeats ? segment_bits(repeated_[i], id(i)) : 0; };
     if (masked || repeats) {
       highest = maximum([&](int i) { return counted(i) & ~lowered(i); });
       if (repeats) {
@@ -136,8 +178,8 @@ class Strip : public StripTokens {
     }
     if (!plan.estimated_total) return;
     if (masked) hide_all_but(counted);
-    const MassEstimate::Terms terms =
-        MassEstimate(plan.edited_temperature).terms_under(strip_maximum(highest));
+    const MassEstimate::Terms terms = MassEstimate(plan.edited_temperature)
+                                          .terms_under(strip_maximum(Shared::edited_top, highest));
     if (repeats) {
       write_mass(terms, summary, [&](int i) {
         Segment x = reader_.decode(fetched_[i]);
@@ -223,8 +265,9 @@ class Strip : public StripTokens {
   }
 
   // `highest` is the maximum of this lane's tile.
-  SAMEDRAW_DEVICE static float strip_maximum(float highest) {
-    return from_ordinal(Max::warp(ordinal(highest)));
+  SAMEDRAW_DEVICE static float strip_maximum(Shared which, float highest) {
+    const auto larger = [](std::uint32_t a, std::uint32_t b) { return greater(a, b); };
+    return from_ordinal(across_strip(which, Max::warp(ordinal(highest)), larger));
   }
 
   template <class Term>
@@ -272,7 +315,8 @@ class Strip : public StripTokens {
     }
     SAMEDRAW_UNROLL
     for (int flip = 1; flip < kLanes; flip *= 2) sum += __shfl_xor_sync(kAllLanes, sum, flip);
-    if (lane_index() == 0) summary.strip_masses()[index()] = {sum, terms.exponent};
+    sum = across_strip(Shared::mass, sum, std::plus());
+    if (leads_strip()) summary.strip_masses()[strip()] = {sum, terms.exponent};
   }
 
   [[nodiscard]] SAMEDRAW_DEVICE std::uint32_t count_nans() const {
@@ -289,6 +333,8 @@ class Strip : public StripTokens {
   SegmentReader<kRegular> reader_;
   int size_;
   std::array<Fetched, kSegments> fetched_;
+  Words mask_{};
+  Words repeated_{};
 };
 
 }  // namespace samedraw::cuda

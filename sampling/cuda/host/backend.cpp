@@ -221,7 +221,7 @@ void check_once(Gpu& gpu) {
                                                                           cudaStreamDestroy);
   CudaBackend backend(gpu);
   backend.set_stream(stream);
-  check_against_cpu(backend);
+  check_against_cpu(backend, gpu.limits.multiprocessors);
   gpu.checked = true;
 }
 

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "sampling/cuda/host/events.h"
-#include "sampling/cuda/host/staging.h"
+#include "sampling/cuda/host/pinned_chunks.h"
 #include "sampling/cuda/launch.h"
 
 namespace samedraw::cuda {
@@ -17,7 +17,7 @@ struct Gpu {
   KernelLimits limits{};
   // Freed memory stays in the pool, so requests come and go without a call into the system.
   cudaMemPool_t pool = nullptr;
-  Staging staging;
+  PinnedChunks pinned;
   Events events;
 
   std::mutex check_mutex;

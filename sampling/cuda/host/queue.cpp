@@ -94,7 +94,7 @@ bool Queue::release_unused(Returns& returns) noexcept {
     const std::lock_guard lock(mutex_);
     if (started_ && is_capturing(latest_)) return false;
     free_dropped(returns);
-    if (chunk_.data != nullptr) gpu_.staging.give_back(std::exchange(chunk_, {}), latest_);
+    if (chunk_.data != nullptr) gpu_.pinned.give_back(std::exchange(chunk_, {}), latest_);
     return dropped_.empty();
   } catch (const std::runtime_error&) {
     return false;  // CUDA has failed or shut down, and its memory has gone with it
@@ -209,14 +209,14 @@ void Queue::upload(void* to, const void* from, std::size_t bytes) {
     const std::size_t piece = std::min(bytes - done, Chunk::kBytes);
     if (chunk_.data == nullptr || chunk_used_ + piece > Chunk::kBytes) {
       const RelaxedCaptureScope relaxed;
-      if (chunk_.data != nullptr) gpu_.staging.give_back(std::exchange(chunk_, {}), stream);
-      chunk_ = gpu_.staging.take();
+      if (chunk_.data != nullptr) gpu_.pinned.give_back(std::exchange(chunk_, {}), stream);
+      chunk_ = gpu_.pinned.take();
       chunk_used_ = 0;
     }
-    std::byte* staged = chunk_.data + chunk_used_;
+    std::byte* pinned = chunk_.data + chunk_used_;
     chunk_used_ += (piece + 63) / 64 * 64;
-    std::memcpy(staged, static_cast<const std::byte*>(from) + done, piece);
-    check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, staged, piece, cudaMemcpyHostToDevice,
+    std::memcpy(pinned, static_cast<const std::byte*>(from) + done, piece);
+    check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, pinned, piece, cudaMemcpyHostToDevice,
                           stream),
           "copy to the device");
     done += piece;

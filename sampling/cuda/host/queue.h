@@ -30,7 +30,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Buffer allocate_from(const Allocator& allocator, std::size_t bytes);
   void upload(void* to, const void* from, std::size_t bytes);
   void download(void* to, const void* from, std::size_t bytes);
-  // Frees dropped buffers and returns the staging memory. False if that has to wait.
+  // Frees dropped buffers and returns the pinned memory. False if that has to wait.
   bool release_unused() noexcept;
 
   // As in `Backend`.

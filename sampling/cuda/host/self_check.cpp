@@ -21,6 +21,7 @@ constexpr int kAlignedVocabSize = 4112;
 constexpr int kRequests = 9;
 // The first so many also take drafts, and are sampled from a shard.
 constexpr int kCommonRequests = 4;
+constexpr int kMostRows = 400;
 constexpr int kColumns = 4;
 constexpr int kMostTokens = 3;
 
@@ -97,7 +98,17 @@ class Trial {
     on_device_ = {place(slots_), place(states), vocab_size};
   }
 
-  void step() { backend_.run(job_for(kRequests, 0)); }
+  // A step of few rows has kernels of its own.
+  void step() {
+    for (const int count : {kRequests, kCommonRequests}) backend_.run(job_for(count, 0));
+  }
+
+  // So has a step of more rows than there are multiprocessors. All but the first few are idle.
+  void step_with_rows(int rows) {
+    StepJob job = job_for(rows, 0);
+    job.logits.stride = 0;
+    backend_.run(job);
+  }
 
   // Under a grammar. The drafts are those of a step that commits nothing, so all are accepted.
   void step_with_drafts() {
@@ -136,7 +147,7 @@ class Trial {
     job.tile_stride = divide_up(tiles_for(vocab_size_), kTileGroup) * kTileGroup;
     job.tile_max = place(std::vector<float>(std::size_t{kCommonRequests} * job.tile_stride));
     job.decisions = place(std::vector<Decision>(kCommonRequests));
-    for (const ShardPhase phase : {ShardPhase::summarize, ShardPhase::sum, ShardPhase::finish}) {
+    for (const ShardPhase phase : {ShardPhase::offer, ShardPhase::sum, ShardPhase::finish}) {
       job.phase = phase;
       job.step.mode = phase == ShardPhase::finish ? StepMode::commit : StepMode::edit;
       backend_.run(job);
@@ -150,16 +161,18 @@ class Trial {
   }
 
  private:
-  static constexpr std::size_t kResultWords = 1024;
+  static constexpr std::size_t kResultWords = 8192;
   static constexpr std::int64_t kMessageBytes = 2048;  // for one row
 
-  // A step of the first `count` requests, with so many drafts each.
+  // A step of the first `count` requests, with so many drafts each. Any further entries are idle.
   StepJob job_for(int count, int drafts) {
     const int rows = count * (drafts + 1);
     Bytes entries(count * sizeof(Entry) + rows * sizeof(std::int32_t));
     for (int i = 0; i < count; ++i) {
       const int first_row = i * (drafts + 1);
-      const Entry entry{i, drafts, nullptr, -1, {.row = first_row}, plan_for(slots_[i])};
+      const Entry entry =
+          i < kRequests ? Entry{i, drafts, nullptr, -1, {.row = first_row}, plan_for(slots_[i])}
+                        : Entry{-1, 0, nullptr, -1, {.row = first_row}, {}};
       std::memcpy(&entries[i * sizeof entry], &entry, sizeof entry);
       for (int row = first_row; row <= first_row + drafts; ++row)
         std::memcpy(&entries[count * sizeof entry + row * sizeof i], &i, sizeof i);
@@ -202,14 +215,15 @@ class Trial {
   const std::uint16_t* logits_;
   std::array<Slot, kRequests> slots_ = make_slots();
   Slots on_device_{};
-  std::uint32_t* results_ = place(std::array<std::uint32_t, kResultWords>{});
+  std::uint32_t* results_ = place(std::vector<std::uint32_t>(kResultWords));
   std::size_t used_ = 0;
 };
 
-std::vector<std::uint32_t> results_of(Backend& backend) {
+std::vector<std::uint32_t> results_of(Backend& backend, int multiprocessors) {
   std::vector<std::uint32_t> words;
   Trial odd(backend, kOddVocabSize);
   odd.step();
+  if (multiprocessors >= kRequests) odd.step_with_rows(std::min(multiprocessors + 1, kMostRows));
   odd.append_results(words);
   Trial aligned(backend, kAlignedVocabSize);
   aligned.step_with_drafts();
@@ -220,10 +234,10 @@ std::vector<std::uint32_t> results_of(Backend& backend) {
 
 }  // namespace
 
-void check_against_cpu(Backend& backend) {
+void check_against_cpu(Backend& backend, int multiprocessors) {
   const StandardFloatMode mode;
-  const std::vector<std::uint32_t> expected = results_of(*make_cpu_backend());
-  const std::vector<std::uint32_t> got = results_of(backend);
+  const std::vector<std::uint32_t> expected = results_of(*make_cpu_backend(), multiprocessors);
+  const std::vector<std::uint32_t> got = results_of(backend, multiprocessors);
   const auto [want, have] = std::mismatch(expected.begin(), expected.end(), got.begin());
   if (want == expected.end()) return;
   throw std::runtime_error(concat(

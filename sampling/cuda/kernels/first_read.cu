@@ -1,4 +1,4 @@
-// The launches that read whole rows, with a warp for each strip.
+// The launches that read whole rows, with a warp or a block for each strip.
 #include "sampling/cuda/first_read/summary.h"
 #include "sampling/cuda/kernels/kernels.h"
 
@@ -20,47 +20,59 @@ SAMEDRAW_DEVICE bool start_strips() {
   return false;
 }
 
-// A warp for each strip of each row, so that even one row is spread over the GPU. A job with no
-// entries has only its logits and their vocabulary's size.
-template <DType kType, bool kRegular>
+// Reads each row once.
+template <DType kType, bool kRegular, int kSegments>
 static __global__ void __launch_bounds__(kSummaryThreads, kSummaryBlocksPerMultiprocessor)
-    summary_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace,
-                   SummarizedShards shards) {
+    summary_kernel(const __grid_constant__ FirstRead read) {
+  using OwnStrip = Strip<kType, kRegular, kSegments>;
   // The wait must come first. `entry_kernel` reads its requests before its own wait, so all earlier
   // work must have ended when it starts.
   wait_for_previous_launch();
   if (!start_strips()) return;
-  const int vocab_size = job.slots.vocab_size;
   const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
-  if (index >= strips_for(vocab_size)) return;
-  // This load is in flight with those below. The index is always 0: without it, ptxas would wait
-  // here to move the result to uniform registers.
-  const Slices<std::byte> summaries = workspace[threadIdx.y].summaries;
-  const int row = first_row + static_cast<int>(blockIdx.y);
-  Strip<kType, kRegular> strip(Logits{job.logits.data, kType, 0, job.logits.stride}.row(row),
-                               vocab_size, index);
-  const int entry_index = job.entries != nullptr ? entry_of_row(job, row) : 0;
-  const Entry entry = job.entries != nullptr ? job.entries[entry_index] : Entry{};
-  Plan plan = entry.plan;
-  if (shards.entries != nullptr)
-    plan = shard_summary_plan(plan, shards.entries[entry_index].plan, shards.first_id);
+  const int vocab_size = read.slots.vocab_size;
+  const int warps = strips_for(vocab_size) * OwnStrip::kWarpsInStrip;
+  if (OwnStrip::kWarpsInStrip == 1 && index >= warps) return;
+  // These loads are in flight together. threadIdx.y is always 0: without it, ptxas would wait here
+  // to move the result to uniform registers.
+  const Slices<std::byte> summaries = read.workspace[threadIdx.y].summaries;
+  const int row = read.first_row + static_cast<int>(blockIdx.y);
+  const int entry_index = read.entry_of_row != nullptr ? read.entry_of_row[row] : row;
+  const Entry entry = read.entries != nullptr ? read.entries[entry_index + threadIdx.y] : Entry{};
+  OwnStrip strip(Logits{read.logits.data, kType, 0, read.logits.stride}.row(row), vocab_size,
+                 index);
   const RowSummary summary(summaries[blockIdx.y], vocab_size);
-  const Slot* slot = job.slots.slots + greater(entry.slot, 0);
+  Plan plan = entry.plan;
+  if (read.shard_entries != nullptr) [[unlikely]]
+    plan = shard_summary_plan(plan, read.shard_entries[entry_index].plan, read.first_id);
+  const bool edited = (read.grammar.data != nullptr) | plan.masked | plan.penalises_prompt;
+  if (index == 0 && lane_index() < kSharedTotals) summary.partial_results().clear(lane_index());
+  if (!(edited | plan.wide_draw | plan.raw_total | plan.estimated_total | plan.binned_total)) {
+    strip.write_maxima(summary);
+    return;
+  }
+
+  const Slot* slot = read.slots.slots + greater(entry.slot, 0);
   SummarizedEdits edits{};
-  if (job.grammar.data != nullptr || plan.masked || plan.lowers_prompt) [[unlikely]] {
-    const int word = shards.first_id / 32;
-    edits = {reinterpret_cast<const std::uint32_t*>(job.grammar.row(row)),
+  if (edited) {
+    const int word = read.first_id / 32;
+    edits = {reinterpret_cast<const std::uint32_t*>(read.grammar.row(row)),
              plan.masked ? slot->allowed + word : nullptr,
-             plan.lowers_prompt ? slot->penalties.prompt + word : nullptr,
-             plan.lowers_prompt ? slot->penalties.repetition : 1};
+             plan.penalises_prompt ? slot->penalties.prompt + word : nullptr,
+             plan.penalises_prompt ? slot->penalties.repetition : 1};
+    strip.fetch_bitmaps(edits);
   }
   if (plan.wide_draw) {
     const auto drafts = static_cast<std::uint32_t>(row - entry.place.row);
-    strip.write_noise(Noise(slot->seed, position_of(*slot, job.slots.states[entry.slot]) + drafts),
-                      summary, shards.first_id);
+    strip.write_noise(Noise(slot->seed, position_of(*slot, read.slots.states[entry.slot]) + drafts),
+                      summary, read.first_id);
   }
-  strip.write_maxima(edits, plan, summary);
-  if (index == 0 && lane_index() < kSharedTotals) summary.partial_results().clear(lane_index());
+  strip.write_rest(strip.write_maxima(summary), edits, plan, summary);
+  if (plan.binned_total & read.shares_rows) [[unlikely]] {
+    SAMEDRAW_NO_UNROLL
+    for (int bin = index * kLanes + lane_index(); bin < kMassBins; bin += warps * kLanes)
+      read.workspace->mass_bins[blockIdx.y][bin] = 0;
+  }
 }
 
 // Writes the tiles' noise for the rows that have `Plan::wide_marked_draw`, with a warp for each
@@ -77,11 +89,12 @@ static __global__ void __launch_bounds__(kThreads)
     const Slot& slot = job.slots.slots[entry.slot];
     const SlotState& state = job.slots.states[entry.slot];
     IdSpan ahead;
-    if (row > entry.place.row) ahead = IdSpan(job.drafts_of(index), row - entry.place.row);
+    if (row > entry.place.row) ahead = IdSpan(job.drafts_of(entry, index), row - entry.place.row);
     const RowSummary summary(workspace->summaries[blockIdx.y], job.slots.vocab_size);
     const int strip = static_cast<int>(blockIdx.x) * kWarps + warp_index();
     const auto write = [&](const auto& noise) {
-      if (strip < strips_for(job.slots.vocab_size)) StripTokens(strip).write_noise(noise, summary);
+      if (strip < strips_for(job.slots.vocab_size))
+        StripTokens<kStripSegments>(strip).write_noise(noise, summary);
     };
     Block team;
     if (const MarkedRow marked(team, slot, state.length, ahead); marked.is_marked()) {
@@ -92,35 +105,41 @@ static __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Sums the mass of the rows that have `Plan::raw_total`, with a warp for each strip. It follows the
-// two kernels above.
-template <DType kType, bool kRegular>
+// Sums the mass of the rows that have `Plan::raw_total`. It follows the two kernels above.
+template <DType kType, bool kRegular, int kSegments>
 static __global__ void __launch_bounds__(kSummaryThreads)
-    total_kernel(const __grid_constant__ StepJob job, int first_row, const Workspace* workspace) {
+    total_kernel(const __grid_constant__ FirstRead read) {
+  using OwnStrip = Strip<kType, kRegular, kSegments>;
   if (!start_strips()) return;
-  const int vocab_size = job.slots.vocab_size;
+  const int vocab_size = read.slots.vocab_size;
   const int index = static_cast<int>(blockIdx.x) * kSummaryWarps + warp_index();
-  const int row = first_row + static_cast<int>(blockIdx.y);
-  const Plan plan = job.entries[entry_of_row(job, row)].plan;
-  const RowSummary summary(workspace->summaries[blockIdx.y], vocab_size);
-  if (plan.raw_total && index < strips_for(vocab_size)) {
-    Strip<kType, kRegular> strip(Logits{job.logits.data, kType, 0, job.logits.stride}.row(row),
-                                 vocab_size, index);
-    wait_for_previous_launch();
-    strip.add_to_total(plan.entropy, summary);
-  }
+  const int row = read.first_row + static_cast<int>(blockIdx.y);
+  const RowSummary summary(read.workspace[threadIdx.y].summaries[blockIdx.y], vocab_size);
+  const Plan plan = read.entries[read.entry_of_row != nullptr ? read.entry_of_row[row] : row].plan;
+  if (!plan.raw_total || index >= strips_for(vocab_size) * OwnStrip::kWarpsInStrip) return;
+  OwnStrip strip(Logits{read.logits.data, kType, 0, read.logits.stride}.row(row), vocab_size,
+                 index);
+  wait_for_previous_launch();
+  strip.add_to_total(plan.entropy, summary);
+}
+
+template <DType kType, bool kRegular, int kSegments>
+static StripKernels strip_kernels() {
+  return {summary_kernel<kType, kRegular, kSegments>, total_kernel<kType, kRegular, kSegments>,
+          watermark_kernel, kSummaryWarps / StripTokens<kSegments>::kWarpsInStrip};
 }
 
 template <DType kType>
-static StripKernels strip_kernels_for(bool regular) {
-  if (regular) return {summary_kernel<kType, true>, total_kernel<kType, true>, watermark_kernel};
-  return {summary_kernel<kType, false>, total_kernel<kType, false>, watermark_kernel};
+static StripKernels strip_kernels_for(bool regular, bool few_rows) {
+  if (few_rows) return regular ? strip_kernels<kType, true, 1>() : strip_kernels<kType, false, 1>();
+  return regular ? strip_kernels<kType, true, kStripSegments>()
+                 : strip_kernels<kType, false, kStripSegments>();
 }
 
-StripKernels strip_kernels_for(DType dtype, bool regular) {
-  if (dtype == DType::float32) return strip_kernels_for<DType::float32>(regular);
-  if (dtype == DType::float16) return strip_kernels_for<DType::float16>(regular);
-  return strip_kernels_for<DType::bfloat16>(regular);
+StripKernels strip_kernels_for(DType dtype, bool regular, bool few_rows) {
+  if (dtype == DType::float32) return strip_kernels_for<DType::float32>(regular, few_rows);
+  if (dtype == DType::float16) return strip_kernels_for<DType::float16>(regular, few_rows);
+  return strip_kernels_for<DType::bfloat16>(regular, few_rows);
 }
 
 }  // namespace samedraw::cuda

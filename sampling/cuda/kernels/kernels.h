@@ -15,9 +15,14 @@ inline constexpr int kSummaryWarps = kSummaryThreads / kLanes;
 // memory for only one.
 inline constexpr int kBlocksPerMultiprocessor = 2;
 
+// Null if each entry has one row.
+SAMEDRAW_INLINE const std::int32_t* entries_by_row(const StepJob& job) {
+  if (job.logits.rows == job.num_entries) return nullptr;
+  return reinterpret_cast<const std::int32_t*>(job.entries + job.num_entries);
+}
+
 SAMEDRAW_DEVICE int entry_of_row(const StepJob& job, int row) {
-  if (job.logits.rows == job.num_entries) return row;
-  return reinterpret_cast<const std::int32_t*>(job.entries + job.num_entries)[row];
+  return job.logits.rows == job.num_entries ? row : entries_by_row(job)[row];
 }
 
 // Whether a step launches `total_kernel`. A graph cannot know what its requests will ask for, but
@@ -34,12 +39,22 @@ SAMEDRAW_INLINE bool starts_on_word(int first_id) { return first_id % 32 == 0; }
 SAMEDRAW_INLINE Plan shard_summary_plan(const Plan& whole, const ShardPlan& shard, int first_id) {
   return {.wide_draw = shard.method == ShardMethod::frontier,
           .masked = whole.masked && starts_on_word(first_id),
-          .lowers_prompt = whole.lowers_prompt && starts_on_word(first_id)};
+          .penalises_prompt = whole.penalises_prompt && starts_on_word(first_id)};
 }
 
-// Says that a job's rows are shards, unless `entries` is null.
-struct SummarizedShards {
-  const ShardEntry* entries = nullptr;
+// The arguments of the summary and total launches.
+struct FirstRead {
+  Logits logits;
+  Slots slots;  // a job with no entries has only the vocabulary's size
+  const Workspace* workspace;
+  int first_row = 0;
+  const Entry* entries = nullptr;
+  const std::int32_t* entry_of_row = nullptr;  // see `entries_by_row`
+  IntMatrix grammar = {};
+  // Whether the sampling launch has several blocks for each row.
+  bool shares_rows = false;
+  // For rows that are shards.
+  const ShardEntry* shard_entries = nullptr;
   int first_id = 0;
 };
 
@@ -51,20 +66,24 @@ struct Launch {
   const Workspace* workspace;
 };
 
-// The kernels with a warp for each strip, for one kind of row.
+// The kernels that read whole rows, for one kind of row.
 struct StripKernels {
-  void (*summary)(StepJob, int first_row, const Workspace*, SummarizedShards);
-  void (*total)(StepJob, int first_row, const Workspace*);
+  void (*summary)(FirstRead);
+  void (*total)(FirstRead);
   void (*watermark)(StepJob, int first_row, const Workspace*);
+  int strips_per_block;  // in the first two
 };
 
-StripKernels strip_kernels_for(DType dtype, bool regular);
+// With `few_rows`, four warps share each strip.
+StripKernels strip_kernels_for(DType dtype, bool regular, bool few_rows);
 
 // A kernel with a block, or a few, for each row.
 template <class Job>
 using RowKernel = void (*)(Job, Launch);
 
 RowKernel<StepJob> step_kernel();
+// The same for one block on each multiprocessor. With twice the registers, it spills none.
+RowKernel<StepJob> small_step_kernel();
 RowKernel<StepJob> marked_step_kernel();
 RowKernel<ScoreJob> score_kernel();
 RowKernel<ShardJob> shard_kernel_for(ShardPhase phase);

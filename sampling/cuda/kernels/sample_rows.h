@@ -1,17 +1,11 @@
 // The kernel that samples or scores rows, after their summaries are written.
 #pragma once
 
+#include "sampling/cuda/kernels/commit.h"
 #include "sampling/cuda/kernels/kernels.h"
 #include "sampling/cuda/teams/fast_team.h"
-#include "sampling/rules/pipeline.h"
 
 namespace samedraw::cuda {
-
-// Where a request's rows are independent, each is sampled by its own blocks, and the last row to be
-// done verifies them all. Otherwise the blocks of the first row sample one after another.
-SAMEDRAW_DEVICE bool has_parallel_rows(const Entry& entry) {
-  return entry.num_drafts > 0 && entry.plan.independent_rows && entry.processed_row < 0;
-}
 
 // False if the request has ended, or an invalid draft comes before the block's own row. Otherwise
 // this sets `ahead` to the drafts before that row.
@@ -20,12 +14,12 @@ SAMEDRAW_DEVICE bool is_own_row_reached(const StepJob& job, IdSpan& ahead) {
   const int row = memory.assignment.row - static_cast<int>(memory.entry.place.row);
   Block team;
   if (!Request(team, memory.slot, memory.state).check_open()) return false;
-  if (row > 0) ahead = IdSpan(job.drafts_of(memory.assignment.entry), row);
-  SAMEDRAW_NO_UNROLL
-  for (const int id : ahead) {
-    if (id < 0 || id >= job.slots.vocab_size) return false;  // no token will match it
-  }
-  return true;
+  if (row == 0) return true;
+  ahead = IdSpan(job.drafts_of(memory.entry, memory.assignment.entry), row);
+  const auto is_invalid = [&](int i) {
+    return static_cast<int>(ahead[i] < 0 || ahead[i] >= job.slots.vocab_size);
+  };
+  return Block::max_of_few(row, 0, is_invalid) == 0;  // no token will match such a draft
 }
 
 template <class Team>
@@ -42,70 +36,6 @@ SAMEDRAW_DEVICE Choice choose_own_row(Team& team, const StepJob& job) {
   }
 }
 
-// The loops of a block's first thread, while the others have nothing left to do.
-struct FirstThread {
-  template <class F>
-  SAMEDRAW_DEVICE static void once(F action) {
-    action();
-  }
-
-  template <class F>
-  SAMEDRAW_DEVICE static void for_each(int n, F action) {
-    SAMEDRAW_NO_UNROLL
-    for (int i = 0; i < n; ++i) action(i);
-  }
-};
-
-// Adds a token to the penalties' counts of the block's copy of its request.
-SAMEDRAW_OUTLINE inline void count_untracked(int token) {
-  TeamMemory& memory = team_memory();
-  Block team;
-  const int counted = count_token(team, memory.slot.history, memory.state.num_counted, token, 1);
-  if (thread_index() == 0) memory.state.num_counted = counted;
-}
-
-// Commits the token of a `Plan::untracked` request with no drafts, in place of `EntryStep`. One
-// thread does it with no barrier, from copies whose loads are in flight together.
-SAMEDRAW_DEVICE void commit_untracked(const StepJob& job, const Choice& choice) {
-  const TeamMemory& memory = team_memory();
-  if (memory.slot.has(Stage::penalties)) count_untracked(choice.token);
-  if (thread_index() > 0) return;
-  const Outcomes out = job.outcomes;
-  const Slot slot = memory.slot;
-  const int index = memory.assignment.entry;
-  const int output_start = memory.state.length - slot.prompt_length;
-  SlotState* committed = job.slots.states + memory.entry.slot;
-  FirstThread thread;
-  Request request(thread, slot, memory.state);
-  request.add_in_bulk(choice.token);
-  out.token_ids[std::int64_t{index} * out.max_tokens] = choice.token;
-  write_outcome(thread, out, index, 1, choice.num_nans, output_start, request.state(), committed);
-}
-
-// What follows the choice for the block's row, unless `commit_untracked` serves. Out of line, it
-// leaves room for the fast path in the code that a launch prefetches.
-template <class Team>
-SAMEDRAW_OUTLINE void verify_and_commit(Choice choice) {
-  Team team;
-  const TeamMemory& memory = team_memory();
-  const StepJob& job = memory.step_job;
-  const Entry& entry = memory.entry;
-  if (!Team::join() || (has_parallel_rows(entry) && !hand_over(choice, entry))) return;
-  EntryStep step(team, job, entry, memory.assignment.entry,
-                 Request(team, memory.slot, memory.state));
-  HandedOver handed_over;
-  SAMEDRAW_NO_UNROLL
-  while (step.wants_row()) {
-    if (has_parallel_rows(entry)) {
-      choice = handed_over.read(entry, step.verified());
-    } else if (!Team::kFastPath && step.verified() > 0) {
-      choice = step.choose();
-    }
-    step.verify(choice);
-  }
-  step.commit();
-}
-
 // For the row that the block is assigned to. Returns false if the team gave up on it.
 template <class Team>
 SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
@@ -117,7 +47,7 @@ SAMEDRAW_DEVICE bool sample_row(const StepJob& job) {
   choice.token = uniform_in_warp(choice.token);
   const bool gave_up = Team::gave_up();
   if (Team::kFastPath && (memory.assignment.commits_alone & !gave_up & (choice.token >= 0))) {
-    commit_untracked(job, choice);
+    commit_one_token(job, choice);
     return true;
   }
   if (gave_up) return false;
@@ -147,59 +77,83 @@ SAMEDRAW_OUTLINE void general_path() {
   sample_row<TeamFor<BlockTeam, kMarked>>(team_memory().job<Job>());
 }
 
-template <class Job, bool kMarked>
-SAMEDRAW_DEVICE void sample_fast_if(bool common, int vocab_size) {
-  common = common && fits_shared(vocab_size);
-  if (common && sample_row<TeamFor<FastTeam, kMarked>>(team_memory().job<Job>())) return;
-  general_path<Job, kMarked>();
-}
-
+// False if the block has no part in the row.
 template <bool kMarked>
-SAMEDRAW_DEVICE void run_row(const StepJob& job, const Launch& launch, int row, int part) {
+SAMEDRAW_DEVICE bool assign_row(const StepJob& job, const Launch& launch, int row, int part) {
   const int index = entry_of_row(job, row);
   const Entry entry = job.entries[index];  // a copy, so that its loads are in flight together
   const Plan plan = entry.plan;
   const bool ordinary =
-      entry.processed_row < 0 && job.mode != StepMode::edit && job.trace == nullptr;
-  const int parts = plan.edited_total && ordinary ? launch.parts : 1;
+      (entry.processed_row < 0) & (job.mode != StepMode::edit) & (job.trace == nullptr);
   const auto first_row = static_cast<int>(entry.place.row);
-  if (!launch.rows.owns(first_row)) return;
-  if (part >= parts || (row > first_row && !has_parallel_rows(entry))) return;
-  const bool common = plan.common && ordinary && (entry.num_drafts == 0 || plan.independent_rows);
-  BlockTeam::assign(job, *launch.workspace, job.entries + index,
-                    {launch.vocab_size, launch.rows.first, row, index, part, parts,
-                     plan.wide_draw || (kMarked && plan.wide_marked_draw),
-                     plan.masked || plan.lowers_prompt || job.grammar.data != nullptr,
-                     plan.estimated_total, plan.raw_total && sums_raw_rows(job),
-                     plan.untracked && entry.num_drafts == 0 && job.mode == StepMode::commit,
-                     plan.binned_total && ordinary});
-  sample_fast_if<StepJob, kMarked>(common, launch.vocab_size);
+  if ((!launch.rows.owns(first_row)) | ((part > 0) & !ordinary) |
+      ((row > first_row) & !has_parallel_rows(entry)))
+    return false;
+  const auto assignment = [&]() -> Assignment {
+    const bool common = plan.common & ordinary & ((entry.num_drafts == 0) | plan.independent_rows);
+    return {
+        .vocab_size = launch.vocab_size,
+        .first_summarized = launch.rows.first,
+        .row = row,
+        .entry = index,
+        .part = part,
+        .parts = plan.edited_total & ordinary ? launch.parts : 1,
+        .tries_fast_path = common && fits_shared(launch.vocab_size),
+        .has_noise = plan.wide_draw || (kMarked && plan.wide_marked_draw),
+        .has_masks = plan.masked || plan.penalises_prompt || job.grammar.data != nullptr,
+        .has_estimate = plan.estimated_total,
+        .has_raw_total = plan.raw_total && sums_raw_rows(job),
+        .commits_alone = plan.untracked && entry.num_drafts == 0 && job.mode == StepMode::commit,
+        .bins_total = plan.binned_total && ordinary};
+  };
+  BlockTeam::assign(job, team_memory().step_job, *launch.workspace, assignment, job.slots,
+                    job.entries + index);
+  return true;
 }
 
 template <bool kMarked>
-SAMEDRAW_DEVICE void run_row(const ScoreJob& job, const Launch& launch, int row, int part) {
-  BlockTeam::assign(job, *launch.workspace, nullptr,
-                    {launch.vocab_size, launch.rows.first, row, row, part, launch.parts});
-  sample_fast_if<ScoreJob, kMarked>(
-      job.pass == ScorePass::whole_rows && !job.kept.given() && !needs_long_lists(job.report),
-      launch.vocab_size);
+SAMEDRAW_DEVICE bool assign_row(const ScoreJob& job, const Launch& launch, int row, int part) {
+  BlockTeam::assign(job, team_memory().score_job, *launch.workspace, [&]() -> Assignment {
+    const bool common =
+        job.pass == ScorePass::whole_rows && !job.kept.given() && !needs_long_lists(job.report);
+    return {.vocab_size = launch.vocab_size,
+            .first_summarized = launch.rows.first,
+            .row = row,
+            .entry = row,
+            .part = part,
+            .parts = launch.parts,
+            .tries_fast_path = common && fits_shared(launch.vocab_size)};
+  });
+  return true;
+}
+
+// Calls run(row) for the block's rows, with barriers between. It has at least one.
+template <class F>
+SAMEDRAW_DEVICE void for_own_rows(const Launch& launch, F run) {
+  SAMEDRAW_NO_UNROLL
+  for (auto row = static_cast<int>(blockIdx.x);; __syncthreads()) {
+    run(launch.rows.first + row);
+    row += static_cast<int>(gridDim.x);
+    if (row >= launch.rows.count) return;
+  }
 }
 
 // The grid is rows by parts. With more rows than it has columns, a block takes several in turn.
-template <class Job, bool kMarked = false>
-static __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+template <class Job, bool kMarked = false, int kResident = kBlocksPerMultiprocessor>
+static __global__ void __launch_bounds__(kThreads, kResident)
     entry_kernel(const __grid_constant__ Job job, const __grid_constant__ Launch launch) {
   if constexpr (std::is_same_v<Job, StepJob>) {
-    // Most blocks beyond a row's first have no part in it, and should cost as little as can be.
+    // A row has further blocks only to share a sum. The others should cost as little as can be.
     const int row = launch.rows.first + static_cast<int>(blockIdx.x);
     if (blockIdx.y > 0 && !job.entries[entry_of_row(job, row)].plan.edited_total) return;
   }
-  SAMEDRAW_NO_UNROLL
-  for (auto row = static_cast<int>(blockIdx.x); row < launch.rows.count;
-       row += static_cast<int>(gridDim.x)) {
-    run_row<kMarked>(job, launch, launch.rows.first + row, static_cast<int>(blockIdx.y));
-    if (launch.rows.count == static_cast<int>(gridDim.x)) break;  // without reloading `row`
-  }
+  for_own_rows(launch, [&](int row) {
+    if (!assign_row<kMarked>(job, launch, row, static_cast<int>(blockIdx.y))) return;
+    if (team_memory().assignment.tries_fast_path &&
+        sample_row<TeamFor<FastTeam, kMarked>>(team_memory().job<Job>()))
+      return;
+    general_path<Job, kMarked>();
+  });
   // Waits even if it read no row, so that the stream does not move on while the summary kernel is
   // still writing.
   if (blockIdx.y == 0) wait_for_previous_launch();

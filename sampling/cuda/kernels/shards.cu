@@ -12,18 +12,20 @@ SAMEDRAW_DEVICE ShardRequest own_request() {
           memory.team.slot};
 }
 
-// The block's own row, which follows the drafts `ahead`.
-SAMEDRAW_DEVICE ShardRow own_shard_row(IdSpan ahead) {
+// Row `row` of the block's request, which follows the drafts `ahead`. Its job, entry and request
+// are in shared memory, and the compiler can only make use of that if no call is passed the whole.
+SAMEDRAW_DEVICE ShardRow own_shard_row(int row, const SlotState& state, IdSpan ahead) {
   auto& memory = shared_memory<ShardMemory>();
-  SlotState state = memory.team.state;
-  state.length += size_of(ahead);
-  return {own_request(),
-          size_of(ahead),
-          state,
-          ahead,
-          memory.columns,
-          memory.columns.first == 0 ? memory.job.decisions[memory.team.assignment.row]
-                                    : memory.decision};
+  Decision* decisions = memory.job.decisions + memory.team.entry.place.row;
+  return {own_request(),  row,
+          state,          ahead,
+          memory.columns, memory.columns.first == 0 ? decisions[row] : memory.decision};
+}
+
+template <ShardPhase kPhase>
+SAMEDRAW_OUTLINE Choice run_row_in_general(int row, SlotState state, IdSpan ahead) {
+  BlockShardTeam team;
+  return run_shard_row<kPhase>(team, own_shard_row(row, state, ahead));
 }
 
 // The first or second phase of the block's own row, with no change to its request.
@@ -32,31 +34,37 @@ SAMEDRAW_DEVICE void run_own_shard_row() {
   const auto& memory = shared_memory<ShardMemory>();
   BlockShardTeam team;
   const int row = memory.team.assignment.row - static_cast<int>(memory.team.entry.place.row);
-  if (kPhase == ShardPhase::summarize) clear_messages(team, own_request(), row, 1);
+  WithoutBarriers unsynchronised;  // barriers follow before these words are written again
+  if (kPhase == ShardPhase::offer) clear_messages(unsynchronised, own_request(), row, 1);
   IdSpan ahead;
   if (!is_own_row_reached(memory.job.step, ahead)) return;
-  const ShardRow at = own_shard_row(ahead);
-  if constexpr (kPhase == ShardPhase::summarize) {
-    if (fits_shared(at.columns.count)) {
+  SlotState state = memory.team.state;
+  state.length += row;
+  if constexpr (kPhase == ShardPhase::offer) {
+    if (fits_shared(memory.columns.count)) {
       FastShardTeam fast;
-      summarize_shard(fast, at);
+      write_offer(fast, own_shard_row(row, state, ahead));
       if (!FastShardTeam::gave_up()) return;
       clear_messages(team, own_request(), row, 1);
     }
   }
-  run_shard_row<kPhase>(team, at);
+  run_row_in_general<kPhase>(row, state, ahead);
 }
 
-// The last phase for a request that `commit_untracked` can serve. False if it gives no token.
-SAMEDRAW_DEVICE bool finish_untracked() {
+// The last phase for a `Plan::untracked` request.
+SAMEDRAW_DEVICE void finish_untracked() {
   const auto& memory = shared_memory<ShardMemory>();
-  BlockShardTeam team;
-  IdSpan ahead;
-  if (!is_own_row_reached(memory.job.step, ahead)) return false;
-  const Choice choice = finish_shard_row(team, own_shard_row(ahead));
-  if (choice.fault != Fault::none) return false;
-  commit_untracked(memory.job.step, choice);
-  return true;
+  const auto choice_of = [&](int row) {
+    SlotState state = memory.team.state;
+    state.length += row;
+    return run_row_in_general<ShardPhase::finish>(row, state, {});
+  };
+  IdSpan none;
+  if (memory.team.assignment.commits_alone && is_own_row_reached(memory.job.step, none)) {
+    const Choice choice = choice_of(0);
+    if (choice.fault == Fault::none) return commit_one_token(memory.job.step, choice);
+  }
+  commit_untracked(memory.job.step, choice_of);
 }
 
 // Block `part`'s share of a shard, in whole tiles.
@@ -68,65 +76,66 @@ SAMEDRAW_DEVICE ShardColumns columns_of_part(int width, int part, int parts) {
 template <ShardPhase kPhase>
 SAMEDRAW_DEVICE void run_shard_block(const ShardJob& job, const Launch& launch, int row, int part) {
   const int index = entry_of_row(job.step, row);
-  const Entry entry =
-      job.step.entries[index];  // copies, so that their loads are in flight together
+  // Copies, so that their loads are in flight together.
+  const Entry entry = job.step.entries[index];
   const ShardEntry shard = job.entries[index];
   const auto first_row = static_cast<int>(entry.place.row);
-  if (!launch.rows.owns(first_row)) return;
-  const bool by_row = kPhase != ShardPhase::finish && entry.slot >= 0 &&
-                      shard.plan.method != ShardMethod::owner &&
-                      (entry.num_drafts == 0 || entry.plan.independent_rows);
-  const bool splits = kPhase == ShardPhase::sum && by_row && shard.plan.splits_sums;
-  const ShardColumns columns = columns_of_part(job.width(), part, splits ? launch.parts : 1);
-  if ((part > 0 && columns.count <= 0) || (row > first_row && !by_row)) return;
+  const bool by_row = (kPhase != ShardPhase::finish) & (entry.slot >= 0) &
+                      (shard.plan.method != ShardMethod::owner) &
+                      ((entry.num_drafts == 0) | entry.plan.independent_rows);
+  const bool splits = (kPhase == ShardPhase::sum) & by_row & shard.plan.splits_sums;
+  const int width = launch.vocab_size;
+  const ShardColumns own = kPhase == ShardPhase::sum ? columns_of_part(width, part, launch.parts)
+                                                     : ShardColumns{0, width};
+  if ((!launch.rows.owns(first_row)) | ((part > 0) & !(splits & (own.count > 0))) |
+      ((row > first_row) & !by_row))
+    return;
 
-  Assignment assignment{launch.vocab_size, launch.rows.first, row, index, 0, 1};
-  if (kPhase == ShardPhase::summarize) {
-    const Plan plan = shard_summary_plan(entry.plan, shard.plan, job.first_id(job.rank));
-    assignment.has_noise = plan.wide_draw;
-    assignment.has_masks =
-        plan.masked || plan.lowers_prompt ||
-        (job.step.grammar.data != nullptr && starts_on_word(job.first_id(job.rank)));
-  }
-  BlockTeam::assign(job.step, *launch.workspace, job.step.entries + index, assignment);
   auto& memory = shared_memory<ShardMemory>();
-  BlockTeam::set_word(memory.job, BlockTeam::word_of(job));
-  if (thread_index() == 0) {
+  const auto assignment = [&] {
+    const int first_id = job.first_id(job.rank);
     memory.entry = shard;
-    memory.columns = columns;
-    memory.first_id = job.first_id(job.rank) + columns.first;
-    memory.team.num_totals = 0;
-    memory.team.bracket.band = Band::nothing();
-  }
-  __syncthreads();
+    memory.columns = splits ? own : ShardColumns{0, width};
+    memory.first_id = first_id + own.first;
+    Assignment assigned{width, launch.rows.first, row, index, 0, 1};
+    assigned.commits_alone = entry.num_drafts == 0 && job.step.mode == StepMode::commit;
+    if (kPhase != ShardPhase::offer) return assigned;
+    const Plan plan = shard_summary_plan(entry.plan, shard.plan, first_id);
+    assigned.has_noise = plan.wide_draw;
+    assigned.has_masks = plan.masked || plan.penalises_prompt ||
+                         (job.step.grammar.data != nullptr && starts_on_word(first_id));
+    return assigned;
+  };
+  BlockTeam::assign(job, memory.job, *launch.workspace, assignment, job.step.slots,
+                    job.step.entries + index);
+  WithoutBarriers unsynchronised;
+  if (row == 0 && part == 0) write_message_head<kPhase>(unsynchronised, job);
 
   BlockShardTeam team;
-  if (row == 0 && part == 0) write_message_head<kPhase>(team, memory.job);
   if constexpr (kPhase == ShardPhase::finish) {
     if (skip_if_no_rows(team, memory.job.step, memory.team.entry, index)) return;
-    const bool untracked = entry.plan.untracked && entry.num_drafts == 0;
-    if (untracked && job.step.mode == StepMode::commit && finish_untracked()) return;
+    if (entry.plan.untracked) return finish_untracked();
   } else {
     if (by_row) return run_own_shard_row<kPhase>();
     if (entry.slot < 0) return;
   }
-  run_rows_in_turn<kPhase>(team, own_request(), memory.team.state);
+  run_rows_in_turn<kPhase>(
+      team, own_request(), memory.team.state,
+      [](int next, const SlotState& state) { return run_row_in_general<kPhase>(next, state, {}); });
 }
 
 // The grid is that of `entry_kernel`.
 template <ShardPhase kPhase>
 static __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     shard_kernel(const __grid_constant__ ShardJob job, const __grid_constant__ Launch launch) {
-  SAMEDRAW_NO_UNROLL
-  for (auto row = static_cast<int>(blockIdx.x); row < launch.rows.count;
-       row += static_cast<int>(gridDim.x)) {
-    run_shard_block<kPhase>(job, launch, launch.rows.first + row, static_cast<int>(blockIdx.y));
-  }
-  if (kPhase == ShardPhase::summarize) wait_for_previous_launch();  // as `entry_kernel` does
+  for_own_rows(launch, [&](int row) {
+    run_shard_block<kPhase>(job, launch, row, static_cast<int>(blockIdx.y));
+  });
+  if (kPhase == ShardPhase::offer) wait_for_previous_launch();  // as `entry_kernel` does
 }
 
 RowKernel<ShardJob> shard_kernel_for(ShardPhase phase) {
-  if (phase == ShardPhase::summarize) return shard_kernel<ShardPhase::summarize>;
+  if (phase == ShardPhase::offer) return shard_kernel<ShardPhase::offer>;
   return phase == ShardPhase::sum ? shard_kernel<ShardPhase::sum>
                                   : shard_kernel<ShardPhase::finish>;
 }

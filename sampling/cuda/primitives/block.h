@@ -18,6 +18,9 @@ namespace samedraw::cuda {
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kLanes;
 
+// The last warp has the least to do in most loops, so work for one thread can overlap with them.
+SAMEDRAW_DEVICE bool is_last_thread() { return thread_index() == kThreads - 1; }
+
 // A kernel's shared memory is one struct, which is this or starts with it.
 struct BlockMemory {
   std::array<std::array<std::uint64_t, kWarps>, 2> partials;
@@ -80,33 +83,55 @@ SAMEDRAW_DEVICE PrefixSum<T> prefix_sum(T value) {
           Add::warp(partial)};
 }
 
-// An atomic counter that hands out consecutive indices from 0, for stream compaction. The
-// constructor and `close` are barriers. It counts from its last value, since clearing it would take
-// a third barrier.
-class Tickets {
+// Hands out consecutive indices from 0 with an atomic counter in shared memory, for compaction. It
+// counts from the word's last value, since clearing that would take a barrier. A barrier must
+// separate `take` from the constructor and from `taken`.
+class Counter {
  public:
-  SAMEDRAW_DEVICE Tickets() : first_(counter()) { __syncthreads(); }
+  SAMEDRAW_DEVICE explicit Counter(std::uint32_t& word)
+      : word_(for_own_atomic(word)), first_(word) {}
 
   [[nodiscard]] SAMEDRAW_DEVICE int take(int count = 1) const {
-    return static_cast<int>(atomicAdd(&counter(), static_cast<std::uint32_t>(count)) - first_);
+    return static_cast<int>(atomicAdd(word_, static_cast<std::uint32_t>(count)) - first_);
   }
 
-  // How many were taken.
-  [[nodiscard]] SAMEDRAW_DEVICE int close() const {
-    __syncthreads();
-    return static_cast<int>(counter() - first_);
-  }
+  [[nodiscard]] SAMEDRAW_DEVICE int taken() const { return static_cast<int>(*word_ - first_); }
 
  private:
-  SAMEDRAW_DEVICE static std::uint32_t& counter() { return shared_memory<BlockMemory>().tickets; }
-
+  std::uint32_t* word_;
   std::uint32_t first_;
 };
+
+// A `Counter` whose constructor and `close` are those barriers.
+class Tickets : public Counter {
+ public:
+  SAMEDRAW_DEVICE Tickets() : Counter(shared_memory<BlockMemory>().tickets) { __syncthreads(); }
+
+  [[nodiscard]] SAMEDRAW_DEVICE int close() const {
+    __syncthreads();
+    return taken();
+  }
+};
+
+// The largest of the threads' values, from a reduction of unsigned integers.
+template <class T, class Reduce>
+SAMEDRAW_DEVICE T largest(T own, Reduce reduce) {
+  if constexpr (std::is_same_v<T, Key>) {
+    return reduce(own);
+  } else if constexpr (std::is_same_v<T, float>) {
+    return from_ordinal(reduce(ordinal(own)));
+  } else {
+    static_assert(std::is_same_v<T, int>);
+    constexpr std::uint32_t kSign = 0x80000000U;
+    return static_cast<int>(reduce(static_cast<std::uint32_t>(own) ^ kSign) ^ kSign);
+  }
+}
 
 struct Block : AllCapabilities {
   static constexpr bool kFastPath = false;
   static constexpr bool kWatermarks = false;
   static constexpr bool kParallelRows = true;
+  static constexpr bool kTracksState = true;
   static constexpr bool kOneThread = false;
 
   // A kernel calls this first.
@@ -162,15 +187,23 @@ struct Block : AllCapabilities {
   SAMEDRAW_DEVICE static T max(int n, T least, F value) {
     __syncthreads();
     share(n, [&](int i) { least = greater<T>(least, value(i)); });
-    if constexpr (std::is_same_v<T, Key>) {
-      return reduce<Max>(least);
-    } else if constexpr (std::is_same_v<T, float>) {
-      return from_ordinal(reduce<Max>(ordinal(least)));
-    } else {
-      static_assert(std::is_same_v<T, int>);
-      constexpr std::uint32_t kSign = 0x80000000U;
-      return static_cast<int>(reduce<Max>(static_cast<std::uint32_t>(least) ^ kSign) ^ kSign);
-    }
+    return largest(least, [](auto own) { return reduce<Max>(own); });
+  }
+
+  // In these two, each warp finds the result by itself.
+  template <class F>
+  SAMEDRAW_DEVICE static std::uint64_t sum_of_few(int n, F term) {
+    std::uint64_t total = 0;
+    SAMEDRAW_NO_UNROLL
+    for (int i = lane_index(); i < n; i += kLanes) total += term(i);
+    return Add::warp(total);
+  }
+
+  template <class T, class F>
+  SAMEDRAW_DEVICE static T max_of_few(int n, T least, F value) {
+    SAMEDRAW_NO_UNROLL
+    for (int i = lane_index(); i < n; i += kLanes) least = greater<T>(least, value(i));
+    return largest(least, [](auto own) { return Max::warp(own); });
   }
 
   // The largest value(i), none of which is NaN, or -inf.

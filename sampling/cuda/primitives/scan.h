@@ -1,5 +1,5 @@
-// Walks over some of a row's tiles. The block first lists the tiles to open, so that its warps
-// share them evenly and a peaked row costs few round trips to memory.
+// Walks over the segments of some of a row's tiles. The block first lists the tiles to open, so
+// that its warps share them evenly and a peaked row costs few round trips to memory.
 #pragma once
 
 #include "samedraw/limits.h"
@@ -19,8 +19,7 @@ struct TileRange {
 // What a scan may assume of a row.
 enum class Rows {
   kAny,
-  kShared,   // its arrays by tile are in shared memory
-  kRegular,  // that, and `is_regular`
+  kRegular,  // see `is_short_and_regular`
 };
 
 SAMEDRAW_DEVICE bool is_short_and_regular(const Row& row) {
@@ -139,79 +138,71 @@ SAMEDRAW_DEVICE void scan_tiles(const Row& row, TileRange range, Wanted wanted, 
 // least `lowest`.
 struct BandSegment {
   const Segment& x;
-  int id;
   float tile_max;
   float lowest;  // NaN for a segment past the row's end
 
-  // For the band from lowest(tile) up.
-  template <class F>
-  SAMEDRAW_DEVICE static BandSegment of(const Row& row, const Segment& x, int id, F lowest) {
+  SAMEDRAW_DEVICE static BandSegment of(const Row& row, const Segment& x, int id, float lowest) {
     const auto tile = static_cast<int>(static_cast<unsigned>(lesser(id, row.size - 1)) / kTileSize);
-    return {x, id, row.tile_max[tile], id < row.size ? lowest(tile) : __builtin_nanf("")};
+    return {x, row.tile_max[tile], id < row.size ? lowest : __builtin_nanf("")};
   }
 
   [[nodiscard]] SAMEDRAW_DEVICE bool inside(int i) const { return x[i] >= lowest; }
+};
 
-  // A bit for each token that is inside.
-  [[nodiscard]] SAMEDRAW_DEVICE std::uint32_t members() const {
-    std::uint32_t bits = 0;
-    SAMEDRAW_UNROLL
-    for (int i = 0; i < kSegment; ++i) {
-      if (inside(i)) bits |= 1U << i;
-    }
-    return bits;
+// A band's ends as floats. Ids matter only to ties with them, so nearly everywhere one comparison
+// decides: ties with the low end are inside before its id, and outside after it.
+struct BandEnds {
+  float lo, hi;
+  std::uint32_t lo_id, hi_id;
+
+  SAMEDRAW_DEVICE explicit BandEnds(const Band& band)
+      : lo(value_of(band.lo)),
+        hi(value_of(band.hi)),
+        lo_id(id_of(band.lo)),
+        hi_id(id_of(band.hi)) {}
+
+  // The methods below are about a run of `count` tokens that starts at id `first`. Its lowest logit
+  // that may be inside, which is NaN if that would be above +inf.
+  [[nodiscard]] SAMEDRAW_DEVICE float lowest(std::uint32_t first) const {
+    return first <= lo_id ? lo : from_ordinal(ordinal(lo) + 1);
+  }
+  // Whether it may have tokens above the band, and the logit from which they are.
+  [[nodiscard]] SAMEDRAW_DEVICE bool is_below(float highest, std::uint32_t first) const {
+    return (highest > hi) | ((highest == hi) & (first < hi_id));
+  }
+  [[nodiscard]] SAMEDRAW_DEVICE float ceiling(std::uint32_t first, std::uint32_t count) const {
+    return first + count <= hi_id ? hi : from_ordinal(ordinal(hi) + 1);
+  }
+  // Whether its ties fall on both sides of an end.
+  [[nodiscard]] SAMEDRAW_DEVICE bool splits(std::uint32_t first, std::uint32_t count) const {
+    return (lo_id - first < count - 1) | (hi_id - first - 1 < count - 1);
   }
 };
 
-// Calls visit(BandSegment), with whole warps in step, wherever the band may have tokens of at least
-// least(tile). Starts with a barrier.
-template <Rows kRows = Rows::kAny, class Least, class Visit>
-SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band, Least least,
-                               Visit visit) {
-  // Ids matter only to ties with the band's ends. Nearly everywhere, one comparison of floats
-  // decides: ties with the low end are inside before its id, and outside after it.
-  const float lo = value_of(band.lo);
-  const float above_lo = from_ordinal(ordinal(lo) + 1);
-  const float hi = value_of(band.hi);
-  const float above_hi = from_ordinal(ordinal(hi) + 1);
-  const auto lo_id = static_cast<std::uint32_t>(id_of(band.lo));
-  const auto hi_id = static_cast<std::uint32_t>(id_of(band.hi));
-  const auto wanted = [&](int tile) { return row.tile_max[tile] >= fmaxf(lo, least(tile)); };
+// Calls visit(BandSegment), with whole warps in step, wherever the band may have tokens. Starts
+// with a barrier.
+template <Rows kRows = Rows::kAny, class Visit>
+SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band, Visit visit) {
+  const BandEnds ends(band);
+  const auto wanted = [&](int tile) { return row.tile_max[tile] >= ends.lo; };
   scan_tiles<kRows>(row, range, wanted, [&](Segment& x, int id) {
     const auto first = static_cast<std::uint32_t>(id);
-    // `above_lo` is NaN too if the band's low end is +inf.
-    const BandSegment segment = BandSegment::of(
-        row, x, id, [&](int tile) { return greater(first <= lo_id ? lo : above_lo, least(tile)); });
-    if (segment.tile_max > hi || (segment.tile_max == hi && first < hi_id)) {
-      const float ceiling = first + kSegment <= hi_id ? hi : above_hi;
+    const BandSegment segment = BandSegment::of(row, x, id, ends.lowest(first));
+    if (ends.is_below(segment.tile_max, first)) {
+      const float ceiling = ends.ceiling(first, kSegment);
       SAMEDRAW_UNROLL
       for (float& value : x) value = value >= ceiling ? -kInfinity : value;
     }
-    // The segments in which ties fall on both sides of an end.
-    if (lo_id - first < kSegment - 1 || hi_id - first - 1 < kSegment - 1) {
+    if (ends.splits(first, kSegment)) {
       SAMEDRAW_UNROLL
       for (int i = 0; i < kSegment; ++i) {
-        if ((x[i] == hi && first + i < hi_id) || (x[i] == lo && first + i > lo_id))
+        if ((x[i] == ends.hi && first + i < ends.hi_id) ||
+            (x[i] == ends.lo && first + i > ends.lo_id))
           x[i] = -kInfinity;
       }
     }
     visit(segment);
   });
-}
-
-// The same for the band of all tokens from least(tile) up, in a row that is at least
-// `Rows::kShared`.
-template <Rows kRows, class Least, class Visit>
-SAMEDRAW_DEVICE void scan_from(Row row, TileRange range, Least least, Visit visit) {
-  assume_shared(row.tile_max);
-  scan_tiles<kRows>(
-      row, range, [&](int tile) { return row.tile_max[tile] >= least(tile); },
-      [&](const Segment& x, int id) { visit(BandSegment::of(row, x, id, least)); });
-}
-
-template <Rows kRows = Rows::kAny, class Visit>
-SAMEDRAW_DEVICE void scan_band(const Row& row, TileRange range, const Band& band, Visit visit) {
-  scan_band<kRows>(row, range, band, [](int /*tile*/) { return -kInfinity; }, visit);
 }
 
 // For the scans that often open most tiles, which are worth a second copy of their code.

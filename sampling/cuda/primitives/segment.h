@@ -183,6 +183,11 @@ SAMEDRAW_DEVICE T across_tiles(const std::array<T, 4>& values, F combine) {
   return combine(value, __shfl_xor_sync(kAllLanes, value, 4));
 }
 
+template <class T, class F>
+SAMEDRAW_DEVICE T across_tiles(const std::array<T, 1>& values, F combine) {
+  return across_tile(values[0], combine);
+}
+
 // The largest value but NaN, among the tokens that have their bit in `counted`.
 SAMEDRAW_DEVICE float segment_maximum(const Segment& x, std::uint32_t counted) {
   float highest = -kInfinity;

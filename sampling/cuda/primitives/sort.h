@@ -78,31 +78,35 @@ SAMEDRAW_DEVICE void sort_in_place(Key* keys, int size) {
     finish_merge(keys, size, merge_steps(keys, size, half, true));
 }
 
-// How many numbers in [begin, end) pass `test`. A long run has several loads in flight.
-template <class Test>
-SAMEDRAW_DEVICE int count_where(int begin, int end, Test test) {
+// How many of keys[begin .. end) are larger than `key`, with several loads in flight.
+SAMEDRAW_DEVICE int count_larger(const Key* keys, int begin, int end, Key key) {
   constexpr int kAtOnce = 8;
   int count = 0;
   SAMEDRAW_NO_UNROLL
-  for (; begin + kAtOnce <= end; begin += kAtOnce) {
+  for (; begin < end; begin += kAtOnce) {
+    std::array<Key, kAtOnce> others;
     SAMEDRAW_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) count += test(begin + i) ? 1 : 0;
+    for (int i = 0; i < kAtOnce; ++i) others[i] = i < end - begin ? keys[begin + i] : 0;
+    SAMEDRAW_UNROLL
+    for (const Key other : others) count += other > key ? 1 : 0;
   }
-  SAMEDRAW_NO_UNROLL
-  for (; begin < end; ++begin) count += test(begin) ? 1 : 0;
   return count;
 }
 
-// With a key for each thread, which counts those that go before its own.
+inline constexpr int kMostCounted = 96;
+
+// For at most kMostCounted distinct keys. Two or four lanes count those that go before each.
 SAMEDRAW_DEVICE void sort_by_counting(Key* keys, int size) {
-  const int own = thread_index();
+  const int shift = size <= kThreads / 4 ? 2 : 1;
+  const int own = thread_index() >> shift;
+  const int each = (size + (1 << shift) - 1) >> shift;
+  const int begin = (thread_index() - (own << shift)) * each;
   const Key key = own < size ? keys[own] : 0;
-  const int place = count_where(0, own < size ? size : 0, [&](int i) {
-    const Key other = keys[i];
-    return (other > key) | ((other == key) & (i < own));
-  });
+  int place = count_larger(keys, begin, own < size ? lesser(begin + each, size) : 0, key);
+  place += __shfl_xor_sync(kAllLanes, place, 1);
+  if (shift == 2) place += __shfl_xor_sync(kAllLanes, place, 2);
   __syncthreads();
-  if (own < size) keys[place] = key;
+  if (own < size && begin == 0) keys[place] = key;
   __syncthreads();
 }
 
@@ -122,7 +126,7 @@ SAMEDRAW_DEVICE void for_each_stretch(Key* keys, int size, F work) {
 // Sorting more than kListKeys overwrites `Scratch::spare`.
 SAMEDRAW_OUTLINE inline void sort_keys(Key* keys, int size) {
   __syncthreads();
-  if (size <= kThreads / 2) return sort_by_counting(keys, size);
+  if (size <= kMostCounted) return sort_by_counting(keys, size);
   if (size <= kListKeys) return sort_in_place(keys, size);
   for_each_stretch(keys, size, [](Key* in_shared, int count) { sort_in_place(in_shared, count); });
   for (int half = kListKeys; half < size; half *= 2) {

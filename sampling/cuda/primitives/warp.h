@@ -20,8 +20,8 @@
 #endif
 // The same for the fast path. On an H200, a kernel's first 64 KiB of code are in the instruction
 // cache when it starts, and each jump beyond them costs a trip to memory. ptxas puts static
-// functions right after the kernel's body, in the order of their mangled names, which start
-// with their lengths.
+// functions right after the kernel's body, sorted by mangled name, so each goes in the inline
+// namespace `place_1` or `place_2`. A test checks that all of the first fit.
 #define SAMEDRAW_HOT_OUTLINE [[maybe_unused]] static SAMEDRAW_OUTLINE
 #define SAMEDRAW_DEVICE __device__ __forceinline__
 
@@ -92,6 +92,11 @@ SAMEDRAW_DEVICE void store_relaxed(std::uint32_t& word, std::uint32_t value) {
   __atomic_store_n(&word, value, __ATOMIC_RELAXED);
 #endif
 }
+
+// The same word. For an atomic on an address that all lanes share, ptxas first combines the lanes'
+// values, which takes longer than the few atomics that it saves. It cannot see that threadIdx.y is
+// 0.
+SAMEDRAW_DEVICE std::uint32_t* for_own_atomic(std::uint32_t& word) { return &word + threadIdx.y; }
 
 SAMEDRAW_DEVICE void add_atomically(std::uint64_t& total, std::uint64_t term) {
   atomicAdd(reinterpret_cast<unsigned long long*>(&total), term);

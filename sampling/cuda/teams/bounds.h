@@ -80,8 +80,8 @@ SAMEDRAW_OUTLINE inline std::array<Mass, 2> edited_terms(Row row, MassEstimate e
 }
 
 // `strips` are those of the team's row. Logits processors may have put another in its place.
-SAMEDRAW_HOT_OUTLINE MassBounds estimated_total(const Row& row, const StripMass* strips,
-                                                Scale scale) {
+SAMEDRAW_OUTLINE inline MassBounds estimated_total(const Row& row, const StripMass* strips,
+                                                   Scale scale) {
   const TeamMemory& memory = team_memory();
   const MassEstimate estimate(scale.temperature);
   if (row.data != memory.work.raw.data || memory.work.summary.num_nans > 0 ||

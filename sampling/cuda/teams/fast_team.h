@@ -26,9 +26,8 @@ class FastTeam : public BlockTeam {
   [[nodiscard]] SAMEDRAW_DEVICE static bool gave_up() { return team_memory().gave_up; }
 
   [[nodiscard]] SAMEDRAW_DEVICE static Scratch scratch() { return scratch_for(true); }
-  [[nodiscard]] SAMEDRAW_DEVICE static Summary summarize(const Row& row, std::int64_t index) {
-    return load_summary(row, static_cast<int>(index), true);
-  }
+  // This team is the first to work on its row, and samples only one.
+  SAMEDRAW_DEVICE static void start_row(const RowWork& work) { load_summary(work, true, true); }
 
   // Sums even when the block has the row to itself, since `cut_by_mass` needs the total.
   SAMEDRAW_DEVICE static void share_total(const Row& row, float temperature, bool entropy) {
@@ -43,12 +42,10 @@ class FastTeam : public BlockTeam {
     return -kInfinity;
   }
 
-  // Here and below, `row` is `RowWork::raw` or `edited`, and a band that is not listed has no upper
-  // edge. One that is counted is every token from some logit up.
   template <class Term>
   SAMEDRAW_DEVICE static Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
     if constexpr (std::is_same_v<Term, CountTerm>) {
-      return {static_cast<std::uint64_t>(list_from(row, value_of(band.lo), 0))};
+      return {static_cast<std::uint64_t>(count_band<true>(row, band, nullptr))};
     } else {
       return BlockTeam::sum_terms(row, band, term);
     }
@@ -57,14 +54,10 @@ class FastTeam : public BlockTeam {
   template <class N>
   SAMEDRAW_DEVICE static Key draw(const Row& row, const Band& band, const DrawWith<N>& draw,
                                   Key best) {
-    const TeamMemory& memory = team_memory();
-    const float* noise = memory.assignment.has_noise ? memory.tile_noise.data() : nullptr;
-    assume_shared(row.tile_max);
-    return draw_in_rounds(row, draw, noise, best, [&](float goal, Key so_far) {
-      const int size = list_from(row, value_of(band.lo), kListSize, draw, goal);
-      if (!fits(size)) return first_key(kInfinity);
-      return uniform_in_warp(draw_from_list(size, band.lo, draw, so_far));
-    });
+    if constexpr (std::is_same_v<N, Noise>) {
+      if (team_memory().assignment.has_noise) return draw_from_row(row, band.lo, draw);
+    }
+    return BlockTeam::draw(row, band, draw, best);
   }
 
   template <class N>
@@ -73,11 +66,13 @@ class FastTeam : public BlockTeam {
   }
 
   // The cut after a band's first `count` tokens. `listed` of them are in the list already, or -1.
+  // Here and below, a band that is not listed has no upper edge.
   SAMEDRAW_DEVICE static ListedCut cut_by_count(const Row& row, const Band& band, float top,
                                                 int listed, int count) {
     if (listed < 0) {
-      listed =
-          list_from(row, greater(value_of(band.lo), reached_by_tiles(row, top, count)), kListSize);
+      const float lowest = greater(value_of(band.lo), reached_by_tiles(row, top, count));
+      listed = list_from(row, lowest);
+      if (listed > kListSize) listed = list_fewer(row, top, lowest, count);
       if (!fits(listed)) return {band.lo, 0};
       sort_listed(top, listed, count);
     }
@@ -91,7 +86,7 @@ class FastTeam : public BlockTeam {
     if (listed < 0) {
       listed = kListSize + 1;
       if (band.lo != Band::everything().lo) {
-        listed = list_from(row, value_of(band.lo), kListSize);
+        listed = list_from(row, value_of(band.lo));
       } else if (const SharedTotal* summed = find_total(row, scale)) {
         total = summed->sums[0];
         listed = list_nucleus(row, scale, share, total).listed;
@@ -120,14 +115,6 @@ class FastTeam : public BlockTeam {
     return size <= kListSize;
   }
 
-  template <class N = Noise>
-  SAMEDRAW_DEVICE static int list_from(const Row& row, float lowest, int room,
-                                       const DrawWith<N>& draw = {Scale::of(0, 1), Noise(0, 0)},
-                                       float goal = -kInfinity) {
-    list_tokens_in(row, lowest, room, draw, goal);
-    return static_cast<int>(team_memory().num_found);
-  }
-
  private:
   // Lists a row's first tokens, in any order, which hold at least `share` of `total`. More than
   // kListSize are `listed` if it cannot.
@@ -136,7 +123,7 @@ class FastTeam : public BlockTeam {
     constexpr ListedCut kTooMany{0, kListSize + 1};
     if (const CutBracket* bracket = bracket_of_top_p()) {
       if (bracket->most_tokens > kListSize) return kTooMany;
-      return {bracket->band.lo, list_from(row, value_of(bracket->band.lo), kListSize)};
+      return {bracket->band.lo, list_from(row, value_of(bracket->band.lo))};
     }
     // Guesses that the last token kept weighs at least 1/128 of the mass that is dropped, and lists
     // the tokens above that. Each miss lowers the guess, unless the next list is likely to
@@ -146,7 +133,7 @@ class FastTeam : public BlockTeam {
     SAMEDRAW_NO_UNROLL
     for (;; least /= 16) {
       const float lowest = scale.logit_near(least);
-      const int size = list_from(row, lowest, kListSize);
+      const int size = list_from(row, lowest);
       if (size > kListSize) return kTooMany;
       const auto mass_of = [&](int i) { return scale.mass(value_of(team_memory().list[i])); };
       if (sum(size, mass_of) >= need) return {last_key(lowest), size};

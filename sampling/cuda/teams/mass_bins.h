@@ -39,14 +39,12 @@ class MassBins {
   }
 
   // Sets `TeamMemory::bracket` from the whole row's histogram, if the cut is in one of its bins.
-  // mass_in_bin(bin) reads that histogram.
-  template <class F>
-  SAMEDRAW_DEVICE void bracket_cut(Mass total, F mass_in_bin) const {
+  SAMEDRAW_DEVICE void bracket_cut(Mass total, const Mass* histogram) const {
     constexpr int kEach = kMassBins / kThreads;
     std::array<Mass, kEach> masses;
     Mass sum = 0;
     SAMEDRAW_UNROLL
-    for (int i = 0; i < kEach; ++i) sum += masses[i] = mass_in_bin(kEach * thread_index() + i);
+    for (int i = 0; i < kEach; ++i) sum += masses[i] = histogram[kEach * thread_index() + i];
     __syncthreads();
     Mass above = prefix_sum(sum).before;
     const Mass need = mass_for(share_, total);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sampling/cuda/teams/fast_team.h"
-#include "sampling/shards/summarize.h"
+#include "sampling/shards/offer.h"
 
 namespace samedraw::cuda {
 
@@ -57,18 +57,22 @@ class FastShardTeam : public FastTeam {
       return draw.score(value_of(key), id_of(key), draw.noise.hash(id_of(key)));
     };
     const Key first = make_key(kept.scale().top, kept.first());
-    const Key first_score = score_of(first);
+    const Key first_score = filtered ? score_of(first) : Draw::initial_best();
     int size = 0;
-    const auto list_rivals = [&](float goal, Key best) {
-      size = list_from(row, value_of(kept.band().lo), kListSize, draw, goal - 2 * kNearTie);
+    const auto list_rivals = [&](Sieve<ShiftedNoise> sieve, Key best) {
+      sieve.goal -= 2 * kNearTie;
+      size = collect_sifted<true>(row, sieve, memory.list.data(), kListSize, [&](int id, float x) {
+        return draw.noise.hash(id) < draw.hash_limit(x, last_key(sieve.goal));
+      });
       if (!fits(size)) return first_key(kInfinity);
       return best_of(size, best, [&](Key own, int i) {
         return greater(own, memory.spare[i] = score_of(memory.list[i]));
       });
     };
-    // With no noise to go by, the one round's goal is the first token's score.
-    const Key best = draw_in_rounds(row, draw, filtered ? nullptr : memory.tile_noise.data(),
-                                    first_score, list_rivals);
+    const float* tile_noise = memory.tile_noise.data();
+    const Key best =
+        filtered ? list_rivals({kept.band(), draw, value_of(first_score), tile_noise}, first_score)
+                 : draw_in_rounds(row, kept.band(), draw, tile_noise, first_score, list_rivals);
     if (gave_up()) return 0;
 
     const Key least = last_key(value_of(filtered ? first_score : best) - kNearTie);
@@ -99,6 +103,7 @@ class FastShardTeam : public FastTeam {
       const Weighed other = memory.few[i];
       stays = other.level <= own.level || own.weight > last_key(value_of(other.weight) - kNearTie);
     }
+    // `Block::compact` gives index i to thread i.
     const int count =
         compact(rivals, memory.spare.data(), [&](int /*i*/) { return stays ? own.level : 0; });
     for_each(count + 1, [&](int i) {

@@ -15,32 +15,35 @@ SAMEDRAW_DEVICE RowSummary summary_of(int row) {
 }
 
 // Whether this block is the last of `count` to call it. If so, it sees what the others wrote
-// before.
-SAMEDRAW_DEVICE bool is_last_to_arrive(std::uint32_t& counter, int count) {
+// before, and in publish(), which one thread calls.
+template <class F>
+SAMEDRAW_DEVICE bool is_last_to_arrive(std::uint32_t& counter, int count, F publish) {
   bool& last = team_memory().arrived_last;
-  wait_for_previous_launch();  // which clears the counter
-  Block::once([&] { last = count_arrival(counter) == static_cast<std::uint32_t>(count); });
+  wait_for_previous_launch();  // which clears the partial results
+  Block::once([&] {
+    publish();
+    last = count_arrival(counter) == static_cast<std::uint32_t>(count);
+  });
   return last;
 }
 
-SAMEDRAW_HOT_OUTLINE float find_top(const float* tile_max, int tiles) {
+SAMEDRAW_OUTLINE inline float find_top(const float* tile_max, int tiles) {
   return Block::highest_of(tiles, [=](int tile) { return tile_max[tile]; });
 }
 
 SAMEDRAW_DEVICE float top_of(const float* tile_max, int tiles) {
   const TeamMemory& memory = team_memory();
-  return tile_max == memory.raw_tile_max.data() ? memory.raw_top
+  return tile_max == memory.raw_tile_max.data() ? from_ordinal(memory.raw_top)
                                                 : uniform_in_warp(find_top(tile_max, tiles));
 }
 
 // Publishes the choice for this block's row. Returns true in the last of an entry's rows to finish,
 // whose block then verifies them all.
 SAMEDRAW_DEVICE bool hand_over(const Choice& choice, const Entry& entry) {
-  wait_for_previous_launch();  // which clears the partial results
-  Block::once([&] { summary_of(team_memory().assignment.row).partial_results().choice = choice; });
+  Choice& published = summary_of(team_memory().assignment.row).partial_results().choice;
   return is_last_to_arrive(
       summary_of(static_cast<int>(entry.place.row)).partial_results().rows_done,
-      entry.num_drafts + 1);
+      entry.num_drafts + 1, [&] { published = choice; });
 }
 
 // Reads the published choices of an entry's rows in order, with a row for each lane in flight.
@@ -87,6 +90,11 @@ SAMEDRAW_DEVICE MassBins bins_of_row() {
           decayed_top_p({filters.value(Stage::top_p), filters, memory.slot, state}), row.size};
 }
 
+SAMEDRAW_DEVICE Mass* shared_bins() {
+  const TeamMemory& memory = team_memory();
+  return memory.workspace.mass_bins[memory.assignment.row - memory.assignment.first_summarized];
+}
+
 // Fills the histogram of a block's range of tiles, and returns their mass. With the row to itself
 // the block brackets the cut at once. Otherwise it leaves that to `bracket_shared_cut`.
 SAMEDRAW_OUTLINE inline Mass bin_masses(TileRange range, Scale scale) {
@@ -98,32 +106,26 @@ SAMEDRAW_OUTLINE inline Mass bin_masses(TileRange range, Scale scale) {
   }
   const Mass mass = bins.fill(memory.work.edited, range);
   if (memory.assignment.parts == 1) {
-    bins.bracket_cut(mass, [](int bin) { return MassBins::own()[bin]; });
+    bins.bracket_cut(mass, MassBins::own());
   } else {
-    Block::for_each(kMassBins, [to = memory.workspace.mass_bins[block_index()]](int bin) {
-      to[bin] = MassBins::own()[bin];
+    Block::for_each(kMassBins, [all = shared_bins()](int bin) {
+      if (const Mass own = MassBins::own()[bin]; own != 0) add_atomically(all[bin], own);
     });
   }
   return mass;
 }
 
-// In the last of a row's `parts` blocks to arrive.
-SAMEDRAW_OUTLINE inline void bracket_shared_cut(int parts) {
+// In the last of a row's blocks to arrive.
+SAMEDRAW_OUTLINE inline void bracket_shared_cut() {
   const TeamMemory& memory = team_memory();
   const Row& row = memory.work.edited;
   const MassBins bins = bins_of_row();
   const SharedTotal* total = find_total(row, bins.scale());
   if (total == nullptr) return;
-  bins.bracket_cut(total->sums[0], [&, all = memory.workspace.mass_bins](int bin) {
-    Mass mass = 0;
-    SAMEDRAW_UNROLL
-    for (int part = 0; part < kMostBlocksPerRow; ++part)
-      mass += part < parts ? all[part * gridDim.x + blockIdx.x][bin] : 0;
-    return mass;
-  });
+  bins.bracket_cut(total->sums[0], shared_bins());
 }
 
-SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entropy) {
+SAMEDRAW_OUTLINE inline void own_total(const Row& row, float temperature, bool entropy) {
   assume_shared(&row);
   TeamMemory& memory = team_memory();
   const Scale scale = Scale::of(top_of(row.tile_max, row.tiles()), temperature);
@@ -150,11 +152,11 @@ SAMEDRAW_HOT_OUTLINE void own_total(const Row& row, float temperature, bool entr
   });
 }
 
-SAMEDRAW_HOT_OUTLINE void join_rest() {
+SAMEDRAW_OUTLINE inline void join_rest() {
   TeamMemory& memory = team_memory();
   const int parts = memory.assignment.parts;
   PartialResults& partial_results = summary_of(memory.assignment.row).partial_results();
-  const bool last = is_last_to_arrive(partial_results.blocks_done, parts);
+  const bool last = is_last_to_arrive(partial_results.blocks_done, parts, [] {});
   Block::once([&] {
     memory.assignment.part = 0;
     memory.assignment.parts = last ? 1 : 0;
@@ -164,7 +166,7 @@ SAMEDRAW_HOT_OUTLINE void join_rest() {
   });
   // A block that has no row, or an empty one, joins with no total.
   if (last && memory.assignment.bins_total && memory.summarized_row >= 0 && memory.num_totals > 0)
-    bracket_shared_cut(parts);
+    bracket_shared_cut();
 }
 
 // The Team's calls of these names: see sampling/row/team.h.

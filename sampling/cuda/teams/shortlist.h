@@ -1,9 +1,9 @@
 // The fast path's way to cut a row: list the tokens above one logit, sort them, and keep a prefix.
-// These work on `TeamMemory::list`, and on rows that are in shared memory with their tile maxima.
+// These work on `TeamMemory::list`, and on a `Row` that is in shared memory with its tile maxima.
 #pragma once
 
 #include "sampling/cuda/primitives/sort.h"
-#include "sampling/cuda/teams/passes.h"
+#include "sampling/cuda/teams/sieve.h"
 #include "sampling/row/distribution.h"
 
 namespace samedraw::cuda {
@@ -46,74 +46,44 @@ class DistanceBins {
   float top_;
 };
 
-// A lower bound for a top-k cut: a logit that the maxima of `count` tiles reach, so that at least
-// as many tokens do. The lowest float if there is none.
-SAMEDRAW_DEVICE float reached_by_tiles(const Row& row, float top, int count) {
+// A logit that `count` of the values that share_values(add) passes to `add` reach, or the lowest
+// float if there is none. If they are logits of distinct tokens, that bounds a top-k cut from
+// below.
+template <class F>
+SAMEDRAW_DEVICE float reached_by(float top, int count, F share_values) {
   const DistanceBins distances(top);
-  const std::uint32_t own = distances.count([&, tile_max = row.tile_max](auto add) {
-    assume_shared(tile_max);
-    const auto read = [=](int tile) { return tile_max[tile]; };
-    if (count > kThreads / 4)
-      return Block::share_reads(row.tiles(), read, [&](int /*tile*/, float x) { add(x); });
-    // Few of so few tiles fall to the same thread, so it is enough that each counts its highest.
-    float highest = -kInfinity;
-    Block::share_reads(row.tiles(), read,
-                       [&](int /*tile*/, float x) { highest = fmaxf(highest, x); });
-    add(highest);
-  });
+  const std::uint32_t own = distances.count(share_values);
   const bool short_of_count = prefix_sum(own).before + own < static_cast<std::uint32_t>(count);
-  __syncthreads();
-  const int bins = 1 + static_cast<int>(reduce<Add>(short_of_count ? 1U : 0U));
+  const int bins = 1 + __syncthreads_count(static_cast<int>(short_of_count));
   return bins <= DistanceBins::kLast ? distances.lowest_in(bins) : -kLargestFloat;
 }
 
-// Lists the tokens from `lowest` up, as far as there is `room`, and counts all of them in
-// `num_found`. With a `goal` other than -inf, it leaves out most of those that cannot score that in
-// the draw.
-template <Rows kRows, class N>
-SAMEDRAW_DEVICE void list_tokens_of(const Row& row, float lowest, int room, const DrawWith<N>& draw,
-                                    float goal) {
-  TeamMemory& memory = team_memory();
-  const auto least = [&](int tile) {
-    return fmaxf(lowest, draw.least_logit(memory.tile_noise[tile], goal));
-  };
-  __syncthreads();
-  if (thread_index() == 0) memory.num_found = 0;
-  scan_from<kRows>(row, all_tiles(row), least, [&](const BandSegment& segment) {
-    std::uint32_t members = segment.members();
-    if (goal != -kInfinity) members = contenders(segment, members, draw, goal);
-    append(segment, members, memory.list.data(), room);
+SAMEDRAW_DEVICE float reached_by_tiles(const Row& row, float top, int count) {
+  return reached_by(top, count, [&, tile_max = row.tile_max, tiles = row.tiles()](auto add) {
+    assume_shared(tile_max);
+    const auto read = [=](int tile) { return tile_max[tile]; };
+    if (count > kThreads / 4)
+      return Block::share_reads(tiles, read, [&](int /*tile*/, float x) { add(x); });
+    // Few of so few tiles fall to the same thread, so it is enough that each counts its highest.
+    float highest = -kInfinity;
+    Block::share_reads(tiles, read, [&](int /*tile*/, float x) { highest = fmaxf(highest, x); });
+    add(highest);
   });
-  __syncthreads();
 }
 
-SAMEDRAW_OUTLINE inline void list_irregular_tokens(const Row& row, float lowest, int room,
-                                                   Draw draw, float goal) {
-  list_tokens_of<Rows::kShared>(row, lowest, room, draw, goal);
-}
-
-SAMEDRAW_HOT_OUTLINE void list_tokens_in(const Row& row, float lowest, int room, Draw draw,
-                                         float goal) {
-  assume_shared(&row);
-  return is_regular(row.data, row.size)
-             ? list_tokens_of<Rows::kRegular>(row, lowest, room, draw, goal)
-             : list_irregular_tokens(row, lowest, room, draw, goal);
-}
-
-// For a watermark's noise. This and the next are kept out of the code that a launch prefetches.
-template <class N>
-SAMEDRAW_OUTLINE void list_tokens_in(const Row& row, float lowest, int room, DrawWith<N> draw,
-                                     float goal) {
-  assume_shared(&row);
-  return is_regular(row.data, row.size)
-             ? list_tokens_of<Rows::kRegular>(row, lowest, room, draw, goal)
-             : list_tokens_of<Rows::kShared>(row, lowest, room, draw, goal);
-}
-
+// For a watermark's noise, which is kept out of the code that a launch prefetches.
 template <class N>
 SAMEDRAW_OUTLINE Key draw_from_list(int size, Key lowest, DrawWith<N> draw, Key best) {
   Block team;
   return draw_in_list(team, team_memory().list.data(), size, {lowest, ~Key{0}}, draw, best);
+}
+
+inline namespace place_1 {
+
+// Lists the tokens from `lowest` up. More than kListKeys means that they do not fit.
+SAMEDRAW_HOT_OUTLINE int list_from(const Row& row, float lowest) {
+  return collect_sifted<true>(row, whole_band(Band::from(lowest)), team_memory().list.data(),
+                              kListKeys, [](int /*id*/, float /*x*/) { return true; });
 }
 
 // The best score among `best` and the keys from `lowest` up in the list.
@@ -126,6 +96,7 @@ SAMEDRAW_HOT_OUTLINE Key draw_from_list(int size, Key lowest, Draw draw, Key bes
 // finds its rank among the few in its bin.
 SAMEDRAW_HOT_OUTLINE void sort_listed(float top, int size, int wanted) {
   TeamMemory& memory = team_memory();
+  if (size <= kMostCounted) return sort_by_counting(memory.list.data(), size);
   const DistanceBins distances(top);
   const std::uint32_t own = distances.count(
       [&](auto add) { Block::share(size, [&](int i) { add(value_of(memory.list[i])); }); });
@@ -141,11 +112,39 @@ SAMEDRAW_HOT_OUTLINE void sort_listed(float top, int size, int wanted) {
     const Bin& bin = memory.bins[distances.bin(value_of(key))];
     std::uint32_t rank = bin.low;
     if (rank >= static_cast<std::uint32_t>(wanted)) return;
-    rank += count_where(static_cast<int>(rank), static_cast<int>(bin.high),
-                        [&](int other) { return memory.spare[other] > key; });
+    rank +=
+        count_larger(memory.spare.data(), static_cast<int>(rank), static_cast<int>(bin.high), key);
     memory.list[rank] = key;
   });
   __syncthreads();
+}
+
+}  // namespace place_1
+
+inline namespace place_2 {
+
+// The best score among the tokens from `lowest` up, in a row whose tiles' noise is known.
+SAMEDRAW_HOT_OUTLINE Key draw_from_row(const Row& row, Key lowest, Draw draw) {
+  assume_shared(&row);
+  assume_shared(row.tile_max);
+  return best_score<true>(row, {lowest, ~Key{0}}, draw, team_memory().tile_noise.data(),
+                          Draw::initial_best());
+}
+
+}  // namespace place_2
+
+// Lists a row's first `count` tokens and some more, once those from `lowest` up have overflowed the
+// list. The keys that did fit give a higher bound, unless they are nearly equal.
+SAMEDRAW_OUTLINE inline int list_fewer(const Row& row, float top, float lowest, int count) {
+  SAMEDRAW_NO_UNROLL
+  for (;;) {
+    const float bound = reached_by(top, count, [](auto add) {
+      Block::share(kListKeys, [&](int i) { add(value_of(team_memory().list[i])); });
+    });
+    if (bound <= lowest) return kListKeys + 1;
+    lowest = bound;
+    if (const int size = list_from(row, lowest); size <= kListKeys) return size;
+  }
 }
 
 // How many of `size` sorted keys it takes to hold `share` of `total`, which all of them do. Keys
@@ -169,6 +168,7 @@ SAMEDRAW_DEVICE int count_to_mass(const Scale& scale, int size, Key lowest, doub
   std::uint32_t short_of_need = 0;
   SAMEDRAW_NO_UNROLL
   for (int i = begin; i < end; ++i) short_of_need += masses.before + running[i] < need ? 1 : 0;
+  if (each == 1) return 1 + __syncthreads_count(static_cast<int>(short_of_need));
   __syncthreads();
   return 1 + static_cast<int>(reduce<Add>(short_of_need));
 }

@@ -4,6 +4,7 @@
 #include "sampling/cuda/primitives/list_select.h"
 #include "sampling/cuda/primitives/sort.h"
 #include "sampling/cuda/teams/shared_row.h"
+#include "sampling/cuda/teams/sieve.h"
 
 namespace samedraw::cuda {
 
@@ -26,34 +27,33 @@ class BlockTeam : public Block, public SharedRow {
   }
 
   // Assigns the block to a row of `job`, whose summary the previous launch may still be writing.
-  // For a step, `entry` is the row's. It copies all that the pipeline reads to shared memory, with
-  // the loads in flight together.
-  template <class Job>
-  SAMEDRAW_DEVICE static void assign(const Job& job, const Workspace& workspace, const Entry* entry,
-                                     const Assignment& assignment) {
+  // It copies all that the pipeline reads to shared memory: the job to `copy`, and for a step the
+  // row's `entry` and its request. While those loads are in flight, one thread calls assignment().
+  // A barrier must separate this from the work on an earlier row.
+  template <class Job, class F>
+  SAMEDRAW_DEVICE static void assign(const Job& job, Job& copy, const Workspace& workspace,
+                                     F assignment, const Slots& slots = {},
+                                     const Entry* entry = nullptr) {
+    constexpr bool kHasEntry = !std::is_same_v<Job, ScoreJob>;
     TeamMemory& memory = team_memory();
-    const Word of_job = word_of(job);
+    const int slot = kHasEntry ? entry->slot : -1;
+    const Word of_entry = kHasEntry ? word_of(*entry) : 0;
     const Word of_workspace = word_of(workspace);
-    Word of_entry = 0;
-    Word of_slot = 0;
-    SlotState state{};
-    if constexpr (std::is_same_v<Job, StepJob>) {
-      of_entry = word_of(*entry);
-      if (entry->slot >= 0) of_slot = word_of(job.slots.slots[entry->slot]);
-      if (entry->slot >= 0 && thread_index() == 0) state = job.slots.states[entry->slot];
+    const Word of_job = word_of(job);
+    if (thread_index() == kThreads - 1 - kLanes) {
+      memory.block.tickets = memory.num_queued = memory.num_found = 0;
+      memory.summarized_row = -1;
+      memory.gave_up = false;
+      forget_row(true);
     }
-    __syncthreads();
-    set_word(memory.job<Job>(), of_job);
+    if (is_last_thread()) memory.assignment = assignment();
+    const Word of_slot = slot >= 0 ? word_of(slots.slots[slot]) : 0;
+    const Word of_state = slot >= 0 ? word_of(slots.states[slot]) : 0;
+    set_word(copy, of_job);
     set_word(memory.workspace, of_workspace);
     set_word(memory.entry, of_entry);
     set_word(memory.slot, of_slot);
-    if (thread_index() == 0) {
-      memory.block.tickets = 0;
-      memory.state = state;
-      memory.assignment = assignment;
-      memory.summarized_row = -1;
-      memory.gave_up = false;
-    }
+    set_word(memory.state, of_state);
     __syncthreads();
   }
 
@@ -67,8 +67,11 @@ class BlockTeam : public Block, public SharedRow {
 
   SAMEDRAW_DEVICE static RowWork& work() { return team_memory().work; }
 
-  [[nodiscard]] SAMEDRAW_DEVICE static Summary summarize(const Row& row, std::int64_t index) {
-    return load_summary(row, static_cast<int>(index), tiles_fit_shared());
+  SAMEDRAW_DEVICE static void start_row(const RowWork& work) {
+    // The totals stay if the fast path gave up on this same row.
+    const bool is_new = team_memory().summarized_row != work.index;
+    once([&] { forget_row(is_new); });
+    load_summary(work, tiles_fit_shared(), is_new);
   }
 
   SAMEDRAW_DEVICE static float highest(const float* values, int n) { return top_of(values, n); }
@@ -80,7 +83,7 @@ class BlockTeam : public Block, public SharedRow {
   template <class Term>
   SAMEDRAW_DEVICE static Sums<Term> sum_terms(const Row& row, const Band& band, const Term& term) {
     if constexpr (std::is_same_v<Term, CountTerm>) {
-      return {count_band(row, band, nullptr)};
+      return {static_cast<std::uint64_t>(count_band<false>(row, band, nullptr))};
     } else {
       Sums<Term> sums{};
       return cached_sums(row, band, term, sums) ? sums : sum_band(row, all_tiles(row), band, term);
@@ -93,7 +96,7 @@ class BlockTeam : public Block, public SharedRow {
     return collect_band(row, band, keys, room);
   }
   SAMEDRAW_DEVICE static int write_bitmap(const Row& row, const Band& band, std::uint32_t* bitmap) {
-    return static_cast<int>(count_band(row, band, bitmap));
+    return count_band<false>(row, band, bitmap);
   }
   template <class N>
   SAMEDRAW_DEVICE static Key draw(const Row& row, const Band& band, const DrawWith<N>& draw,
@@ -123,61 +126,52 @@ class BlockTeam : public Block, public SharedRow {
             .match_lengths = reinterpret_cast<std::uint32_t*>(workspace.long_list[own])};
   }
 
-  [[nodiscard]] SAMEDRAW_DEVICE static Summary load_summary(const Row& row, int index,
-                                                            bool in_shared) {
+  // `start_row`, after `forget_row` and a barrier.
+  SAMEDRAW_DEVICE static void load_summary(RowWork work, bool in_shared, bool is_new) {
     TeamMemory& memory = team_memory();
-    const RowSummary summary = summary_of(index);
-    const bool noisy = memory.assignment.has_noise;
-    const int strips = strips_for(row.size);
-    // The totals stay if the fast path gave up on this same row.
-    const bool is_new = memory.summarized_row != index;
-    const bool summed = memory.assignment.has_raw_total;
-    const bool masked = memory.assignment.has_masks;
-    __syncthreads();
-    if (is_new && thread_index() == 0) {
-      memory.num_totals = 0;
-      memory.bracket.band = Band::nothing();
-      memory.summarized_row = index;
-    }
+    const Assignment own = memory.assignment;
+    const RowSummary summary = summary_of(work.index);
+    const int strips = strips_for(own.vocab_size);
+    const float* tile_max = in_shared ? memory.raw_tile_max.data() : summary.tile_max();
     wait_for_previous_launch();
 
     // Every load is issued before the first is used.
+    TileCopy copy(summary, own.has_noise, in_shared ? strips * kStripTiles : 0);
     Sums<DepthTerm> total{};
-    if (summed) total = summary.partial_results().totals[0];
-    std::uint32_t nans = thread_index() < strips ? summary.strip_nans()[thread_index()] : 0;
-    float top = -kInfinity;
-    if (in_shared) {
-      top = copy_tiles(summary, noisy, strips * kStripTiles);
-    } else {
+    if (own.has_raw_total) total = summary.partial_results().totals[0];
+    StripNans nans{};
+    if (thread_index() < strips) nans = summary.strip_nans()[thread_index()];
+    if (is_last_thread()) {
+      work.set_summary({tile_max, 0, own.has_masks ? summary.masked_tile_max() : nullptr,
+                        own.has_masks && memory.entry.plan.penalises_prompt});
+      memory.work = work;
+      memory.summarized_row = work.index;
+    }
+    float top = copy.finish();
+    int num_nans = nans.total();
+    if (!in_shared) {
       SAMEDRAW_NO_UNROLL
       for (int strip = thread_index() + kThreads; strip < strips; strip += kThreads)
-        nans += summary.strip_nans()[strip];
+        num_nans += summary.strip_nans()[strip].total();
       SAMEDRAW_NO_UNROLL
-      for (int strip = thread_index(); strip < strips && summed; strip += kThreads)
+      for (int strip = thread_index(); strip < strips && own.has_raw_total; strip += kThreads)
         top = fmaxf(top, summary.strip_max()[strip]);
     }
-    nans = Add::warp(nans);
-    const std::uint32_t own_top = Max::warp(ordinal(top));
-    auto& partials = memory.block.partials;
-    if (lane_index() == 0) {
-      partials[0][warp_index()] = nans;
-      partials[1][warp_index()] = own_top;
+    const std::uint32_t highest = Max::warp(ordinal(top));
+    if (lane_index() == 0) atomicMax(for_own_atomic(memory.raw_top), highest);
+    if (__syncthreads_count(num_nans) != 0) {
+      atomicAdd(&memory.work.summary.num_nans, num_nans);
+      __syncthreads();
+    }
+    if (!own.has_raw_total || !is_new) return;
+    top = from_ordinal(memory.raw_top);
+    if (thread_index() == 0 && has_total(top)) {
+      memory.totals[0] = {tile_max, top, 1, memory.entry.plan.entropy ? 2 : 1, total};
+      memory.num_totals = 1;
     }
     __syncthreads();
-    nans = Add::warp(partial_of<std::uint32_t>(0));
-    top = from_ordinal(Max::warp(partial_of<std::uint32_t>(1)));
-    const float* tile_max = in_shared ? memory.raw_tile_max.data() : summary.tile_max();
-    if (thread_index() == 0) {  // a barrier follows before these are read
-      memory.raw_top = top;
-      if (summed && is_new && has_total(top)) {
-        memory.totals[0] = {tile_max, top, 1, memory.entry.plan.entropy ? 2 : 1, total};
-        memory.num_totals = 1;
-      }
-    }
-    return {tile_max, static_cast<int>(nans), masked ? summary.masked_tile_max() : nullptr};
   }
 
- private:
   SAMEDRAW_DEVICE static const float* tile_noise() {
     const TeamMemory& memory = team_memory();
     if (!memory.assignment.has_noise) return nullptr;
@@ -185,33 +179,57 @@ class BlockTeam : public Block, public SharedRow {
                               : summary_of(memory.summarized_row).tile_noise();
   }
 
-  // Brings the arrays by tile into shared memory, and returns the largest of this thread's maxima.
-  SAMEDRAW_DEVICE static float copy_tiles(const RowSummary& summary, bool noisy, int tiles) {
+ private:
+  // For one thread.
+  SAMEDRAW_DEVICE static void forget_row(bool with_totals) {
     TeamMemory& memory = team_memory();
-    const auto unknown = bits_as<std::uint32_t>(Draw::most_noise(0));
-    float top = -kInfinity;
-    SAMEDRAW_NO_UNROLL
-    for (int first = 4 * thread_index(); first < tiles; first += 8 * kThreads) {
-      const std::array places = {first, lesser(first + 4 * kThreads, tiles - 4)};
-      std::array<uint4, 2> maxima;
-      std::array<uint4, 2> noise;
+    memory.raw_top = 0;
+    if (!with_totals) return;
+    memory.num_totals = 0;
+    memory.bracket.band = Band::nothing();
+  }
+
+  // Brings the arrays by tile into shared memory. The constructor starts the loads.
+  class TileCopy {
+   public:
+    SAMEDRAW_DEVICE TileCopy(const RowSummary& summary, bool noisy, int tiles)
+        : noisy_(noisy), tiles_(tiles) {
+      const std::uint32_t none = minus_infinities(DType::float32);
       SAMEDRAW_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        maxima[i] = *reinterpret_cast<const uint4*>(summary.tile_max() + places[i]);
-        noise[i] = {unknown, unknown, unknown, unknown};
-        if (noisy) noise[i] = *reinterpret_cast<const uint4*>(summary.tile_noise() + places[i]);
-      }
-      SAMEDRAW_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        for (const std::uint32_t word : {maxima[i].x, maxima[i].y, maxima[i].z, maxima[i].w})
-          top = fmaxf(top, bits_as<float>(word));
-        if (first + i * 4 * kThreads >= tiles) continue;
-        *reinterpret_cast<uint4*>(&memory.raw_tile_max[places[i]]) = maxima[i];
-        *reinterpret_cast<uint4*>(&memory.tile_noise[places[i]]) = noise[i];
+      for (int i = 0; i < kVectors; ++i) {
+        maxima_[i] = {none, none, none, none};
+        if (has(i)) maxima_[i] = reinterpret_cast<const uint4*>(summary.tile_max())[place(i)];
+        if (has(i) & noisy)
+          noise_[i] = reinterpret_cast<const uint4*>(summary.tile_noise())[place(i)];
       }
     }
-    return top;
-  }
+
+    // Returns the largest of this thread's maxima.
+    SAMEDRAW_DEVICE float finish() {
+      TeamMemory& memory = team_memory();
+      float top = -kInfinity;
+      SAMEDRAW_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const auto [a, b, c, d] = bits_as<std::array<float, 4>>(maxima_[i]);
+        top = fmaxf(top, fmaxf(fmaxf(a, b), fmaxf(c, d)));
+        if (has(i)) reinterpret_cast<uint4*>(memory.raw_tile_max.data())[place(i)] = maxima_[i];
+        if (has(i) & noisy_)
+          reinterpret_cast<uint4*>(memory.tile_noise.data())[place(i)] = noise_[i];
+      }
+      return top;
+    }
+
+   private:
+    static constexpr int kVectors = (kSharedTiles / 4 + kThreads - 1) / kThreads;
+
+    SAMEDRAW_DEVICE static int place(int i) { return i * kThreads + thread_index(); }
+    [[nodiscard]] SAMEDRAW_DEVICE bool has(int i) const { return 4 * place(i) < tiles_; }
+
+    bool noisy_;
+    int tiles_;
+    std::array<uint4, kVectors> maxima_;
+    std::array<uint4, kVectors> noise_{};
+  };
 };
 
 }  // namespace samedraw::cuda

@@ -16,6 +16,9 @@ SAMEDRAW_DEVICE bool fits_shared(int vocab_size) { return vocab_size <= kSharedT
 // A selection among this few keys compares every pair.
 inline constexpr int kFewKeys = 192;
 
+// See sampling/cuda/teams/sieve.h.
+inline constexpr int kQueuedTokens = 3072;
+
 struct alignas(16) Weighed {
   std::uint64_t level;
   std::uint64_t weight;
@@ -38,12 +41,13 @@ struct Assignment {
   // that goes on and 0 in the others.
   int part;
   int parts;
+  bool tries_fast_path = false;
   // What the row's summary holds.
   bool has_noise = false;
   bool has_masks = false;
   bool has_estimate = false;
   bool has_raw_total = false;
-  bool commits_alone = false;  // see `commit_untracked`
+  bool commits_alone = false;  // see `commit_one_token`
   bool bins_total = false;     // see `Plan::binned_total`
 };
 
@@ -70,10 +74,10 @@ struct TeamMemory {
   Slot slot;
   SlotState state;
   std::array<SharedTotal, kSharedTotals> totals;
-  CutBracket bracket;  // of the edited row. Its band is empty if there is none
-  float raw_top;       // of `raw_tile_max`
+  CutBracket bracket;     // of the edited row. Its band is empty if there is none
+  std::uint32_t raw_top;  // the `ordinal` of the highest of `raw_tile_max`
   int num_totals;
-  int summarized_row;  // which those are for
+  int summarized_row;  // the row whose summary is loaded, or -1
   RowWork work;
   bool gave_up;
   bool arrived_last;
@@ -84,10 +88,16 @@ struct TeamMemory {
   std::array<float, kSharedTiles> tile_max;
   std::array<std::uint32_t, kSharedTiles> stale;
   std::array<std::uint16_t, kSharedTiles> open_tiles;
-  std::array<Weighed, kFewKeys> few;
-  std::array<Bin, kThreads> bins;
+  // No call leaves anything in these for another.
+  union {
+    std::array<Weighed, kFewKeys> few;
+    std::array<Bin, kThreads> bins;
+    std::array<std::uint16_t, kQueuedTokens> queue;
+  };
   std::uint64_t weight_above;
   std::uint32_t chosen_bin;
+  // For `Counter`s.
+  std::uint32_t num_queued;
   std::uint32_t num_found;
 
   template <class Job>

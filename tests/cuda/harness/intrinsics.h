@@ -52,7 +52,8 @@ inline constexpr bool kComparesCallPaths = false;
 
 enum class WarpOp { kSync, kShuffle, kBallot, kAdd, kMin, kMax };
 
-void barrier(Site site);
+// Returns how many of the block's threads came with `counted`.
+int barrier(Site site, bool counted = false);
 // Waits for the whole warp. `source` is the lane that a shuffle reads.
 std::uint64_t warp_collective(WarpOp op, unsigned mask, std::uint64_t value, unsigned source,
                               Site site);
@@ -80,6 +81,9 @@ concept AtomicWord =
 #define HARNESS_SITE harness::Site site = harness::Site::here()
 
 inline void __syncthreads(HARNESS_SITE) { harness::barrier(site); }
+inline int __syncthreads_count(int predicate, HARNESS_SITE) {
+  return harness::barrier(site, predicate != 0);
+}
 inline void __syncwarp(unsigned mask = ~0U, HARNESS_SITE) {
   harness::warp_collective(harness::WarpOp::kSync, mask, 0, 0, site);
 }

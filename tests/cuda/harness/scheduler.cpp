@@ -47,6 +47,7 @@ Fiber* host;
 Grid grid;
 std::uint64_t launch_token;
 std::int64_t barriers;
+int counted_so_far, counted_at_last_barrier;
 char message[512];
 bool failed;
 
@@ -200,18 +201,21 @@ void run_blocks(unsigned pool_count) {
 
 }  // namespace
 
-void barrier(Site site) {
+int barrier(Site site, bool counted) {
   arrive({Stop::kBarrier, site, call_path()});
   std::uint64_t* token = &pool->barrier_tokens[barriers % 2];
   release(token);
+  counted_so_far = (turn == 0 ? 0 : counted_so_far) + static_cast<int>(counted);
   if (turn + 1 < grid.threads) {
     give_turn(turn + 1);
   } else {
+    counted_at_last_barrier = counted_so_far;
     ++barriers;
     if (grid.order == Order::kShuffled) deal_turns();
     give_turn(0);
   }
   acquire(token);
+  return counted_at_last_barrier;
 }
 
 std::uint64_t warp_collective(WarpOp op, unsigned mask, std::uint64_t value, unsigned source,

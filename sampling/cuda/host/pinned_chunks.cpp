@@ -1,4 +1,4 @@
-#include "sampling/cuda/host/staging.h"
+#include "sampling/cuda/host/pinned_chunks.h"
 
 #include <algorithm>
 
@@ -6,11 +6,11 @@
 
 namespace samedraw::cuda {
 
-Chunk Staging::take() {
+Chunk PinnedChunks::take() {
   std::unique_lock lock(mutex_);
   auto free = std::find_if(returned_.begin(), returned_.end(), [](const Chunk& chunk) {
     const cudaError_t status = cudaEventQuery(chunk.read);
-    if (status != cudaErrorNotReady) check(status, "look for a free staging buffer");
+    if (status != cudaErrorNotReady) check(status, "look for a free pinned buffer");
     return status == cudaSuccess;
   });
   const bool all_busy = free == returned_.end();
@@ -20,18 +20,18 @@ Chunk Staging::take() {
   const Chunk chunk = *free;
   returned_.erase(free);
   lock.unlock();
-  if (must_wait) check(cudaEventSynchronize(chunk.read), "wait for a staging buffer");
+  if (must_wait) check(cudaEventSynchronize(chunk.read), "wait for a pinned buffer");
   return chunk;
 }
 
-void Staging::give_back(Chunk chunk, cudaStream_t stream) noexcept {
+void PinnedChunks::give_back(Chunk chunk, cudaStream_t stream) noexcept {
   // Without the event there is no knowing when the chunk is free, so it is left out of use.
   if (cudaEventRecord(chunk.read, stream) != cudaSuccess) return;
   const std::lock_guard lock(mutex_);
   returned_.push_back(chunk);
 }
 
-void Staging::grow() {
+void PinnedChunks::grow() {
   constexpr std::size_t kChunks = 8;
   void* slab = nullptr;
   check(cudaMallocHost(&slab, kChunks * Chunk::kBytes), "allocate pinned memory");

@@ -16,11 +16,11 @@ inline constexpr float kNearTie = 0x1p-15F;
 // another, if any there scores as much as all that are ahead of it. With no filter only the winner
 // matters, so it must score as much as all that were found.
 template <class Team>
-SAMEDRAW_TEAM_OUTLINE int find_frontier(const Distribution<Team>& kept, const ShardRow& at,
-                                        bool filtered, int room) {
+SAMEDRAW_TEAM_OUTLINE int find_frontier(Distribution<Team> kept, Noise noise, bool filtered,
+                                        int room) {
   Team& team = kept.team();
   const Row& row = kept.row();
-  const Draw draw{kept.scale(), at.noise()};
+  const Draw draw{kept.scale(), noise};
   Key* found = team.scratch().list;
   Key* scores = team.scratch().spare;
   const int first = kept.first();
@@ -79,7 +79,7 @@ SAMEDRAW_TEAM std::span<const Key> candidate_keys(Team& team, const ShardRow& at
   const bool filtered = at.slot.filters.count > 1;
   int count = 0;
   if constexpr (Team::kSelects) {
-    count = find_frontier(kept, at, filtered, plan.keys);
+    count = find_frontier(kept, at.noise(), filtered, plan.keys);
   } else {
     count = team.list_frontier(kept, at.noise(), filtered);
   }
@@ -96,36 +96,38 @@ SAMEDRAW_TEAM bool has_only_stop_ids(Team& team, const ShardRow& at) {
 }
 
 template <class Team>
-SAMEDRAW_TEAM void summarize_shard(Team& team, const ShardRow& at) {
+SAMEDRAW_TEAM void write_offer(Team& team, const ShardRow& at) {
   const ShardPlan& plan = at.plan();
-  const ShardSummary out = at.summary_in(at.job.first.sent);
+  const ShardOffer out = at.offer_in(at.job.first.sent);
   const StepJob& step = at.job.step;
   const std::uint32_t check = state_check(team, at, at.start(), step.grammar.row(at.number()));
-  SummaryHead head{check, 0, -kInfinity, -kInfinity, 0, 0};
+  OfferHead head{check, 0, -kInfinity, -kInfinity, 0, 0};
   if (at.columns.count > 0) {
     open_shard(team, at, true, true);
     const RowWork& work = team.work();
-    const Row& stage = plan.raw_stage ? work.raw : work.edited;
+    const Row& reported = plan.reports_raw ? work.raw : work.edited;
     const auto in_vocab = [first = team.first_id()](Key key) { return key - first; };
 
     std::span<const Key> keys = candidate_keys(team, at);
     head.frontier_full = std::ssize(keys) > plan.keys ? 1 : 0;
     team.for_each(lesser(static_cast<int>(keys.size()), plan.keys), [&](int i) {
       out.keys[i] = in_vocab(keys[i]);
-      if (plan.raw_stage) out.raw_logits[i] = work.raw.at(id_of(keys[i]));
+      if (plan.reports_raw) out.raw_logits[i] = work.raw.at(id_of(keys[i]));
     });
     const bool listed_too = plan.method == ShardMethod::listed && plan.keys >= plan.top_n &&
-                            stage.tile_max == work.edited.tile_max;
+                            reported.tile_max == work.edited.tile_max;
     if (plan.top_n > 0) {
-      if (!listed_too) keys = first_keys(team, stage, plan.top_n);
+      if (!listed_too) keys = first_keys(team, reported, plan.top_n);
       team.for_each(lesser(static_cast<int>(keys.size()), plan.top_n),
                     [&](int i) { out.top[i] = in_vocab(keys[i]); });
     }
-    team.for_each(plan.named,
-                  [&](int i) { out.named[i] = logit_of(team, stage, at.slot.named_ids[i]); });
+    if (plan.named > 0) {
+      team.for_each(plan.named,
+                    [&](int i) { out.named[i] = logit_of(team, reported, at.slot.named_ids[i]); });
+    }
     head.num_nans = work.summary.num_nans;
     head.raw_top = team.highest(work.raw.tile_max, work.raw.tiles());
-    if (at.forced() >= 0) head.forced_logit = logit_of(team, stage, at.forced());
+    if (at.forced() >= 0) head.forced_logit = logit_of(team, reported, at.forced());
     head.only_stop_ids = has_only_stop_ids(team, at) ? 1 : 0;
   }
   team.once([&] { *out.head = head; });

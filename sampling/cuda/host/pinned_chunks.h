@@ -16,7 +16,7 @@ struct Chunk {
 };
 
 // Chunks last as long as the process. Calls are for the current device, and for any thread.
-class Staging {
+class PinnedChunks {
  public:
   // With this many in the device's hands, the host waits for one instead of making more.
   static constexpr std::size_t kMaxInFlight = 256;

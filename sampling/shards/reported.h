@@ -16,9 +16,9 @@ SAMEDRAW_INLINE float logit_among(const Key* keys, int size, const Band& band, i
 
 // What the filters kept of the `size` keys in the team's list.
 template <class Team>
-class ListedStage : public Distribution<Team> {
+class ListedDistribution : public Distribution<Team> {
  public:
-  SAMEDRAW_TEAM ListedStage(const Distribution<Team>& kept, int size)
+  SAMEDRAW_TEAM ListedDistribution(const Distribution<Team>& kept, int size)
       : Distribution<Team>(kept), size_(size) {}
 
   [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
@@ -29,26 +29,27 @@ class ListedStage : public Distribution<Team> {
   int size_;
 };
 
-// The stage as all ranks' sums give it, once candidate `chosen` is drawn. It knows the logits of
-// that token, of the named ones and of the top n.
+// The reported distribution as all ranks' sums give it, once candidate `chosen` is drawn. It knows
+// the logits of that token, of the named ones and of the top n.
 template <class Team>
-class SummedStage {
+class SummedDistribution {
  public:
-  SAMEDRAW_TEAM SummedStage(Team& team, const ShardRow& at, int chosen)
+  SAMEDRAW_TEAM SummedDistribution(Team& team, const ShardRow& at, int chosen)
       : team_(team),
         at_(at),
         joined_(team, at),
         row_{nullptr, DType::float32, at.job.step.slots.vocab_size},
-        band_(at.decision.stage_band),
+        band_(at.decision.reported_band),
         chosen_(chosen),
         num_top_(at.plan().top_n > 0 ? joined_.merge(at.plan().top_n, true) : 0) {
     for (int n = 0; n < DepthTerm::size; ++n)
-      sums_[n] = team.sum(at.job.ranks, [&](int rank) { return sums_of(rank).head->stage[n]; });
+      sums_[n] =
+          team.sum_of_few(at.job.ranks, [&](int rank) { return sums_of(rank).head->reported[n]; });
   }
 
   [[nodiscard]] SAMEDRAW_TEAM Team& team() const { return team_; }
   [[nodiscard]] SAMEDRAW_TEAM const Row& row() const { return row_; }
-  [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return at_.decision.stage_scale; }
+  [[nodiscard]] SAMEDRAW_TEAM const Scale& scale() const { return at_.decision.reported_scale; }
   [[nodiscard]] SAMEDRAW_TEAM bool empty() const { return scale().top == -kInfinity; }
 
   [[nodiscard]] SAMEDRAW_TEAM float logit(int id) const {
@@ -59,15 +60,15 @@ class SummedStage {
     for (int i = 0; i < at_.plan().named; ++i) {
       if (at_.slot.named_ids[i] != id) continue;
       const int rank = joined_.rank_of(id);
-      return joined_.in_stage(rank) ? if_kept(joined_.of(rank).named[i]) : -kInfinity;
+      return joined_.is_reported(rank) ? if_kept(joined_.of(rank).named[i]) : -kInfinity;
     }
     return logit_among(team_.scratch().spare, num_top_, band_, id);
   }
 
   // Only for the drawn token's logit.
   [[nodiscard]] SAMEDRAW_TEAM int count(float /*at_least*/) const {
-    return static_cast<int>(
-        team_.sum(at_.job.ranks, [&](int rank) { return sums_of(rank).candidates[chosen_].rank; }));
+    return static_cast<int>(team_.sum_of_few(
+        at_.job.ranks, [&](int rank) { return sums_of(rank).candidates[chosen_].rank; }));
   }
 
   [[nodiscard]] SAMEDRAW_TEAM double mean_depth() const { return mean_depth_of(sums_); }
