@@ -169,7 +169,7 @@ struct Scale {
   // (x - top) / temperature.
   [[nodiscard]] SAMEDRAW_INLINE double relative(float x) const {
     const double distance = x == top ? 0 : static_cast<double>(x) - top;
-    return (distance == 0) | (temperature == 1) ? distance : distance / temperature;
+    return ((distance == 0) | (temperature == 1)) ? distance : distance / temperature;
   }
 };
 
