@@ -65,7 +65,7 @@ def table_row(field: Field) -> str:
     default = (
         f"{field.default:g}" if isinstance(field.default, float) else json.dumps(field.default)
     )
-    default = {"null": "None", "false": "False"}.get(default, default)
+    default = {"null": "None", "false": "False", "true": "True"}.get(default, default)
     return f"| `{field.name}` | {default} | {field.allowed} | {field.help} |\n"
 
 

@@ -155,7 +155,7 @@ def one_line(text: str) -> str:
 
 
 def cpp_page() -> str:
-    headers = sorted(path for path in INCLUDE.rglob("*.h") if "compat" not in path.parts)
+    headers = sorted(INCLUDE.rglob("*.h"))
     sources = [path.read_text(encoding="utf-8") for path in headers]
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_cpp.language()))
     parts = [CPP_START]
