@@ -116,7 +116,7 @@ class Output:
 
     @property
     def logprobs_tensors(self) -> LogprobsTensors | None:
-        """None if no request asks for logprobs. If a top n was stored flat, each read is a copy."""
+        """None if no request asks for logprobs. With a `logprobs` above 1,024, reads may copy."""
         array = partial(self._lend, self._native.padded())
         ids = array("ids")
         return None if ids is None else LogprobsTensors(ids, array("values"), array("ranks"))

@@ -319,7 +319,7 @@ class Runner:
     def reserve(self) -> None:
         """Take now all the scratch memory that any request could need, and keep it.
 
-        Otherwise, on a GPU, it grows when a request needs more and shrinks once that is removed.
+        Without this call, a GPU's scratch memory grows and shrinks with what the steps need.
         """
         self._native.reserve()
 
@@ -328,7 +328,7 @@ class Runner:
         return self._native.memory_bytes()
 
     def scratch_bytes(self) -> int:
-        """Return the size of the working memory, which is per thread or block and not per row."""
+        """Return the size of the scratch memory, most of which is per thread or thread block."""
         return self._native.scratch_bytes()
 
 

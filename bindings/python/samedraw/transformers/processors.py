@@ -34,11 +34,8 @@ EDIT_FIELDS = ("repetition_penalty", "no_repeat_ngram_size", *_BY_POSITION.value
 # If a row sets the key, these settings of the config change their meaning for that row. So samedraw
 # applies them, since a processor of transformers' treats all rows alike.
 _ALSO_OUTDATES = {
-    "min_tokens": (
-        "min_length",
-        "min_new_tokens",
-        "forced_eos_token_id",
-    ),  # It may raise the limit.
+    # `min_tokens` may raise the length limit, and so move the forced EOS.
+    "min_tokens": ("min_length", "min_new_tokens", "forced_eos_token_id"),
     "min_length": ("min_new_tokens",),
     "max_tokens": ("forced_eos_token_id",),
 }

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def are_used(model_runner: Any, config: VllmConfig) -> bool:
     """Decide, and log, whether the ranks sample from shards. Raises if told to, where they cannot.
 
-    On GPUs, shards are used only if the operator asks, since they have not been run on any.
+    On GPUs, shards are used only if the operator asks, since their kernels take longer.
     """
     if config.parallel_config.tensor_parallel_size == 1:
         return False
