@@ -21,6 +21,15 @@ SAMEDRAW_INLINE double mean_depth_of(const Sums<DepthTerm>& sums) {
   return static_cast<double>(sums[1]) / static_cast<double>(sums[0]);
 }
 
+// Bounds a band's mass by summing only its tokens from `edge` up. The top is finite.
+template <class Team>
+SAMEDRAW_TEAM MassBounds bound_mass(Team& team, const Row& row, const Band& band,
+                                    const Scale& scale, float edge) {
+  const Mass head =
+      team.sum_terms(row, band.at_least(greater(edge, scale.floor)), MassTerm{scale})[0];
+  return {head, head + scale.most_mass_below(edge) * row.size};
+}
+
 // The largest of `best` and the scores of those of `size` keys that are in a band.
 template <class Team, class N>
 SAMEDRAW_TEAM Key draw_in_list(Team& team, const Key* keys, int size, const Band& band,
@@ -163,12 +172,18 @@ class Distribution {
 
   SAMEDRAW_TEAM void keep_mass(double share) {
     if constexpr (Team::kSelects) {
-      if (const CutBracket* bracket = team_->bracket_of_top_p()) return cut_in(*bracket, share);
-      const bool unsummed =
-          total_ == 0 && listed_ < 0 && !team_->bound_total(*row_, scale_).exact();
-      if (unsummed && !infinite() && cut_in_head(share)) return;
-      const Mass need = mass_for(share, total());
-      take({band_, scale_, true}, need, total_);
+      Distribution whole = *this;
+      const CutBracket* bracket = team_->bracket_of_top_p();
+      const MassBounds bounds =
+          bracket == nullptr ? drop_light_tail(share) : MassBounds{total(), total()};
+      // Cuts for the largest total that the bounds allow, which keeps the most.
+      take({band_, scale_, true}, mass_for(share, bounds.most), total_, bracket);
+      if (bounds.exact()) return;
+      // If the smallest total also keeps the last token, so does the true one. Otherwise this sums
+      // the whole row and cuts again.
+      const Mass before_last = total() - scale_.mass(value_of(band_.lo));
+      if (before_last >= mass_for(share, bounds.least))
+        take({band_, scale_, true}, mass_for(share, whole.total()), total_);
     } else {
       cut_at(team_->cut_by_mass(*row_, band_, scale_, listed_, share));
     }
@@ -195,7 +210,7 @@ class Distribution {
     const float x = extent(band_.at_least(round_up(threshold))).lowest;
     const Band ties = band_.within(last_key(x), first_key(x));
     const Mass count = sum(ties, CountTerm{})[0];
-    band_.hi = find({ties, scale_, false}, count, count).level;
+    band_.hi = find({ties, scale_, false}, count, count).cut.level;
     rescale(x, scale_.temperature);
   }
 
@@ -286,65 +301,59 @@ class Distribution {
     total_ = 0;
   }
 
-  // Top-p, when only the tokens of a bracket are left to be weighed.
-  SAMEDRAW_TEAM void cut_in(const CutBracket& bracket, double share) {
-    const Ranking inside{band_.within(bracket.band.lo, bracket.band.hi), scale_, true};
-    const Mass need = mass_for(share, total()) - bracket.above;
-    Key* keys = team_->scratch().list;
-    const int count = team_->collect(*row_, inside.band, keys, Team::kListSize);
-    if (count > Team::kListSize) return keep_through(find(inside, need, bracket.inside).level);
-    const Key last = team_->select(keys, count, inside, need).level;
-    keep_through(last);
-    total_ = bracket.above +
-             team_->sum(count, [&](int i) { return keys[i] >= last ? inside.weight(keys[i]) : 0; });
-  }
-
-  // A shortcut for top-p that avoids summing the whole row. It lists the high tokens, and bounds
-  // the mass of the rest from below and above. If both bounds give the same cut, the true mass
-  // would too, so it makes that cut and returns true.
-  SAMEDRAW_TEAM bool cut_in_head(double share) {
+  // Drops the row's tail if a top-p of `share` surely keeps none of it, and returns bounds on the
+  // total before that. Otherwise it returns the exact total.
+  SAMEDRAW_TEAM MassBounds drop_light_tail(double share) {
     constexpr double kTailShare = 1.0 / 256;
-    const int size = row_->size;
-    const float edge = round_up(scale_.top + scale_.temperature * logarithm(kTailShare / size));
-    const std::uint64_t open = team_->sum(
-        row_->tiles(), [=, tile_max = row_->tile_max](int tile) { return tile_max[tile] >= edge; });
-    if (static_cast<int>(open) > row_->tiles() * 2 / 3) return false;
-    const Ranking head{band_.at_least(edge), scale_, true};
-    const int count = team_->collect(*row_, head.band, team_->scratch().list, Team::kListSize);
-    if (count > Team::kListSize) return false;
-    const Mass least = team_->select(list(), count, head, ~Mass{0}).total;
-    const Mass most = least + scale_.most_mass_below(edge) * size;
-    const Mass need = mass_for(share, most);
-    if (need > least) return false;
-    const Level level = team_->select(list(), count, head, need).level;
-    if (level != team_->select(list(), count, head, mass_for(share, least)).level) return false;
-    set_listed(count);
-    narrow(head.from(level));
-    return true;
+    const bool total_is_cheap = total_ != 0 || listed_ >= 0 || infinite();
+    if (!total_is_cheap && !team_->bound_total(*row_, scale_).exact()) {
+      const float edge =
+          round_up(scale_.top + scale_.temperature * logarithm(kTailShare / row_->size));
+      const std::uint64_t open = team_->sum(
+          row_->tiles(), [=, maxima = row_->tile_max](int tile) { return maxima[tile] >= edge; });
+      if (static_cast<int>(open) <= row_->tiles() * 2 / 3) {
+        const MassBounds bounds = bound_mass(*team_, *row_, band_, scale_, edge);
+        if (mass_for(share, bounds.most) <= bounds.least) {
+          narrow(band_.at_least(edge));
+          total_ = bounds.least;
+          return bounds;
+        }
+      }
+    }
+    return {total(), total()};
   }
 
-  [[nodiscard]] SAMEDRAW_TEAM ListedCut find(const Ranking& ranking, Mass need, Mass total) const {
+  // Where a selection cuts the band, and the mass that it takes, or 0 if that is not known.
+  struct Found {
+    ListedCut cut;
+    Mass mass;
+  };
+
+  [[nodiscard]] SAMEDRAW_TEAM Found find(const Ranking& ranking, Mass need, Mass total,
+                                         const CutBracket* bracket = nullptr) const {
     SAMEDRAW_CHECK(need >= 1 && !ranking.band.empty(),
                    "a selection takes something from something");
     if (listed_ >= 0) {
       const Cut cut = team_->select(list(), listed_, ranking, need);
-      return {cut.total >= need ? cut.level : ranking.lowest(), listed_};
+      return {{cut.total >= need ? cut.level : ranking.lowest(), listed_}, 0};
     }
-    return find_in_row(*team_, *row_, ranking, need, total);
+    return find_in_row(*team_, *row_, ranking, need, total, bracket);
   }
 
-  SAMEDRAW_TEAM_OUTLINE static ListedCut find_in_row(Team& team, const Row& row,
-                                                     const Ranking& ranking, Mass need,
-                                                     Mass total) {
+  SAMEDRAW_TEAM_OUTLINE static Found find_in_row(Team& team, const Row& row, const Ranking& ranking,
+                                                 Mass need, Mass total, const CutBracket* bracket) {
     Selection selection(team, row, ranking, need, total);
+    if (bracket != nullptr) selection.start_in(*bracket);
     const Level level = selection.find();
-    return {level, selection.listed()};
+    return {{level, selection.listed()}, selection.mass_taken()};
   }
 
-  SAMEDRAW_TEAM void take(const Ranking& ranking, Mass need, Mass total) {
-    const ListedCut found = find(ranking, need, total);
-    set_listed(found.listed);
-    narrow(ranking.from(found.level));
+  SAMEDRAW_TEAM void take(const Ranking& ranking, Mass need, Mass total,
+                          const CutBracket* bracket = nullptr) {
+    const Found found = find(ranking, need, total, bracket);
+    set_listed(found.cut.listed);
+    narrow(ranking.from(found.cut.level));
+    if (found.mass != 0) total_ = found.mass;
   }
 
   SAMEDRAW_TEAM void cut_at(const ListedCut& found) {

@@ -104,10 +104,8 @@ class Nucleus {
 
   // Tightens the bounds with the mass of the tokens from `edge` up.
   SAMEDRAW_TEAM void sum_from(float edge) {
-    const Mass head =
-        kept_.team().sum_terms(kept_.row(), whole_.at_least(edge), MassTerm{kept_.scale()})[0];
-    const Mass tail = kept_.scale().most_mass_below(edge) * kept_.row().size;
-    total_ = {greater(total_.least, head), lesser(total_.most, head + tail)};
+    const MassBounds found = bound_mass(kept_.team(), kept_.row(), whole_, kept_.scale(), edge);
+    total_ = {greater(total_.least, found.least), lesser(total_.most, found.most)};
   }
 
   Distribution<Team>& kept_;

@@ -2,9 +2,9 @@
 //
 // This is a weighted selection with sampled pivots, like Floyd-Rivest. The cut lies in an interval
 // of levels. Each round splits that interval, and weighs one part with a pass over the row, until
-// the cut is in a part small enough to list. The first split comes from the tile maxima, which is
-// all that a peaked row needs. Later ones come from a sample of the row. Weights are integers, so
-// the splits decide how long this takes and never what it finds.
+// the cut is in a part small enough to list. The first split is a given bracket, or else comes from
+// the tile maxima, which is all that a peaked row needs. Later ones come from a sample of the row.
+// Weights are integers, so the splits decide how long this takes and never what it finds.
 #pragma once
 
 #include "sampling/row/ranking.h"
@@ -26,17 +26,26 @@ class Selection {
         need_(need),
         total_(total) {}
 
+  // Narrows the search to a bracket that holds the cut.
+  SAMEDRAW_TEAM void start_in(const CutBracket& bracket) {
+    lo_ = greater(lo_, bracket.band.lo);
+    hi_ = lesser(hi_, bracket.band.hi);
+    take(bracket.above);
+    total_ = bracket.inside;
+    bracketed_ = true;
+  }
+
   // The highest level at which the weight reaches `need`, or the lowest level if none does.
   SAMEDRAW_TEAM Level find() {
     for (int round = 0; lo_ < hi_; ++round) {
-      const Split split = round == 0 ? split_by_tiles() : split_by_sample();
+      const Split split = round == 0 ? first_split() : split_by_sample();
       const Mass want = wanted(split.from_top);
       const int count = split.small ? collect(split) : kRoom + 1;
       Mass weight = 0;
       if (count <= kRoom) {
         const Cut cut = select(team_.scratch().list, count, ranking_, split.from_top, want);
         if (cut.total >= want) {
-          if (split.hi == ranking_.highest()) listed_ = count;
+          finish(split, count, cut);
           return cut.level;
         }
         weight = cut.total;
@@ -54,6 +63,9 @@ class Selection {
 
   // How many keys `find` left in the team's list, if they include all that it took. Else -1.
   [[nodiscard]] SAMEDRAW_TEAM int listed() const { return listed_; }
+
+  // The mass that a top-p keeps, if `find` did not list its tokens but learnt it. Else 0.
+  [[nodiscard]] SAMEDRAW_TEAM Mass mass_taken() const { return mass_taken_; }
 
  private:
   static constexpr int kRoom = Team::kListSize;
@@ -101,6 +113,26 @@ class Selection {
       lo_ = split.hi + 1;
       total_ -= weight;
     }
+  }
+
+  // The `count` keys of `split` are in the team's list, and hold the cut.
+  SAMEDRAW_TEAM void finish(const Split& split, int count, const Cut& cut) {
+    if (split.hi == ranking_.highest()) {
+      listed_ = count;
+    } else if (ranking_.by_mass && !ranking_.by_distance && !ranking_.scale.infinite()) {
+      const auto mass_of = [keys = team_.scratch().list, scale = ranking_.scale, cut](int i) {
+        // Branch-free, since the test is unpredictable. Dropped keys are raised to the cut, to keep
+        // them in `weight`'s range.
+        const float x = value_of(greater(keys[i], cut.level));
+        return truncate_term(scale.weight(scale.gap(x))) * Mass{keys[i] >= cut.level};
+      };
+      const Mass above = split.from_top ? taken_ : taken_ + total_ - cut.total;
+      mass_taken_ = above + team_.sum(count, mass_of);
+    }
+  }
+
+  SAMEDRAW_TEAM Split first_split() {
+    return bracketed_ ? split_at(lo_, true, true) : split_by_tiles();
   }
 
   // Selects among the maxima of groups of tiles. Each is some token's logit, so their cut is a
@@ -198,6 +230,7 @@ class Selection {
   // `taken_`, since a band with no upper edge is quicker to sum.
   SAMEDRAW_TEAM Mass weigh_from(Level level) {
     if (level > hi_) return 0;
+    if (level == lo_ && total_ != 0) return total_;
     const Band band = ranking_.by_mass ? ranking_.from(level).at_least(ranking_.scale.floor)
                                        : ranking_.from(level);
     if (band.empty()) return 0;
@@ -217,8 +250,10 @@ class Selection {
   Mass need_;
   Mass total_;
   Mass taken_ = 0;  // the weight above hi_
+  bool bracketed_ = false;
   int samples_ = 0;
   int listed_ = -1;
+  Mass mass_taken_ = 0;
 };
 
 }  // namespace samedraw

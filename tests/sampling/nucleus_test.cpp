@@ -1,4 +1,4 @@
-// Top-p by rejection against a cut in the sorted row.
+// Top-p, by rejection and by selection, against a cut in the sorted row.
 #include "sampling/row/nucleus.h"
 
 #include <gtest/gtest.h>
@@ -113,6 +113,35 @@ TEST(Nucleus, GivesTheWinnerOfTheTokensThatTopPKeeps) {
     }
   }
   EXPECT_GT(rejected, 100);
+}
+
+// A peaked row is cut under bounds on its total. Shares that end at a token leave those in doubt.
+TEST(TopP, KeepsWhatTheExactTotalKeeps) {
+  int seed = 0;
+  for (const Shape shape : kShapes) {
+    TestRow row(shape, kDTypes[seed % 3], 20000, seed + 1);
+    if (++seed % 2 == 0) row.edit();
+    if (row.sorted().empty() || value_of(row.sorted()[0]) == kInfinity) continue;
+    for (const float temperature : {0.1F, 0.3F, 0.6F, 20.0F}) {
+      const SortedRow sorted(row, temperature);
+      std::vector<double> shares{0.3, 0.95, 0.999999};
+      for (const std::size_t place : {1, 5}) {
+        const Mass ahead = sorted.ahead[lesser(place, sorted.ahead.size() - 1)];
+        const double edge = static_cast<double>(ahead) / static_cast<double>(sorted.total);
+        shares.insert(shares.end(), {edge - 1e-10, edge + 1e-10});
+      }
+      for (const double share : shares) {
+        if (share <= 0 || share >= 1) continue;
+        SCOPED_TRACE(concat(row.name(), ", temperature ", temperature, ", top-p ", share));
+        const auto end = std::ranges::lower_bound(sorted.ahead, mass_for(share, sorted.total));
+        ScalarTeam team;
+        Distribution kept(team, row.row(), temperature);
+        kept.keep_mass(share);
+        EXPECT_EQ(kept.count(), end - sorted.ahead.begin());
+        EXPECT_EQ(kept.total(), end == sorted.ahead.end() ? sorted.total : *end);
+      }
+    }
+  }
 }
 
 }  // namespace

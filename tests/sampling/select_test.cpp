@@ -19,6 +19,7 @@ struct Routes {
   int in_one_pass = 0;
   int overflowed = 0;
   int from_the_bottom = 0;
+  int weighed = 0;
 };
 
 // Selects several shares of the ranking's band, with and without knowing its total.
@@ -48,6 +49,10 @@ void check(const Row& row, const Ranking& ranking, Routes& routes) {
     ASSERT_TRUE(std::all_of(keys.begin(), taken, kept) && std::none_of(taken, keys.end(), kept));
     if (const Key* list = team.scratch().list; selection.listed() >= 0) {
       ASSERT_EQ(std::count_if(list, list + selection.listed(), kept), taken - keys.begin());
+    }
+    if (selection.mass_taken() != 0) {
+      ASSERT_EQ(selection.mass_taken(), reached[last]);
+      ++routes.weighed;
     }
 
     ASSERT_LE(team.work.passes, kMostPasses);
@@ -88,6 +93,7 @@ TEST_P(Select, CutsWhereAFullSortDoes) {
   EXPECT_GT(routes.in_one_pass, 0);
   EXPECT_GT(routes.overflowed, 0);
   EXPECT_GT(routes.from_the_bottom, 0);
+  EXPECT_EQ(routes.weighed > 0, GetParam() == Measure::mass);
 }
 
 std::string name_of(const testing::TestParamInfo<Measure>& measure) {
@@ -96,6 +102,28 @@ std::string name_of(const testing::TestParamInfo<Measure>& measure) {
 
 INSTANTIATE_TEST_SUITE_P(By, Select,
                          testing::Values(Measure::count, Measure::mass, Measure::typical), name_of);
+
+TEST(Selection, TakesOnePassFromABracketThatFitsItsList) {
+  const TestRow row(Shape::flat, DType::float32, 20000, 1);
+  const std::vector<Key> keys = row.sorted();
+  const Ranking ranking = ruler_for(Measure::mass, {Band::everything().lo, keys[0]}, 20);
+  std::vector<Mass> ahead{0};
+  for (const Key key : keys) ahead.push_back(ahead.back() + ranking.weight(key));
+  constexpr int kFirst = 5000;
+  for (const int size : {2, ScalarTeam::kListSize, 9000}) {
+    const int end = kFirst + size;
+    for (const int last : {kFirst, kFirst + size / 2, end - 1}) {
+      ScalarTeam team;
+      Selection selection(team, row.row(), ranking, ahead[last + 1], ahead.back());
+      selection.start_in(
+          {{keys[end - 1], keys[kFirst]}, ahead[kFirst], ahead[end] - ahead[kFirst], end});
+      EXPECT_EQ(selection.find(), keys[last]);
+      if (size > ScalarTeam::kListSize) continue;
+      EXPECT_EQ(selection.mass_taken(), ahead[last + 1]);
+      EXPECT_EQ(team.work.passes, 1);
+    }
+  }
+}
 
 // Gives samples that say nothing, as a row that was built against the probes would.
 class MisledTeam : public ScalarTeam {
