@@ -84,8 +84,8 @@ endif()
 
 # Plain commands, since CMake's own CUDA support knows C++20 only from 3.25.2 on. The slowest come first.
 set(kernels "")
-foreach(unit kernels/shards kernels/marked_step kernels/step kernels/small_step kernels/score
-             kernels/first_read kernels/others launch)
+foreach(unit kernels/shards kernels/small_shards kernels/marked_step kernels/step kernels/small_step
+             kernels/score kernels/first_read kernels/others launch)
   cmake_path(GET unit FILENAME name)
   set(object ${PROJECT_BINARY_DIR}/cuda_${name}.o)
   add_custom_command(

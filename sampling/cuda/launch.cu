@@ -33,8 +33,9 @@ void launch_overlapping(void (*kernel)(Params...), cudaLaunchConfig_t config,
 }
 
 // The strips of each row, and the extra column of `start_strips`.
-dim3 strip_grid(int vocab_size, int strips_per_block, int rows) {
-  return {static_cast<unsigned>(divide_up(strips_for(vocab_size), strips_per_block) + 1),
+dim3 strip_grid(const StripKernels& strips, int vocab_size, int warps_per_block, int rows) {
+  const int warps = strips_for(vocab_size) * strips.warps_per_strip;
+  return {static_cast<unsigned>(divide_up(warps, warps_per_block) + 1),
           static_cast<unsigned>(rows)};
 }
 
@@ -69,7 +70,7 @@ void launch_read(void (*kernel)(FirstRead), const StripKernels& strips, FirstRea
                  const RowRange& rows, const KernelLimits& limits, cudaStream_t stream) {
   read.first_row = rows.first;
   read.shares_rows = blocks_per_row(rows, limits) > 1;
-  const dim3 grid = strip_grid(read.slots.vocab_size, strips.strips_per_block, rows.count);
+  const dim3 grid = strip_grid(strips, read.slots.vocab_size, kSummaryWarps, rows.count);
   launch_overlapping(kernel, configure(grid, kSummaryThreads, sizeof(StripMemory), stream), limits,
                      "launch a kernel that reads the logits", read);
 }
@@ -121,8 +122,10 @@ KernelLimits load_kernels(int multiprocessors) {
   const auto [gradient, merge_scores, append, truncate, drafts, copy, fill] = other_kernels();
   load_all(gradient[0], gradient[1], gradient[2], merge_scores, append, truncate, drafts, copy,
            fill);
-  for (const ShardPhase phase : {ShardPhase::offer, ShardPhase::sum, ShardPhase::finish})
+  for (const ShardPhase phase : {ShardPhase::offer, ShardPhase::sum, ShardPhase::finish}) {
     load(shard_kernel_for(phase), sizeof(ShardMemory));
+    load(small_shard_kernel_for(phase), sizeof(ShardMemory));
+  }
   load(score_kernel(), sizeof(TeamMemory));
   load(marked_step_kernel(), sizeof(TeamMemory));
   load(small_step_kernel(), sizeof(TeamMemory));
@@ -162,7 +165,7 @@ void launch(const StepJob& job, const Workspace* workspace, const KernelLimits& 
   for_each_series(job.logits.rows, job.outcomes.max_tokens, [&](const RowRange& rows) {
     launch_read(strips.summary, strips, read, rows, limits, stream);
     if (job.wide_marked && job.mode != StepMode::edit) {
-      const dim3 grid = strip_grid(vocab_size, kWarps, rows.count);
+      const dim3 grid = strip_grid(strips, vocab_size, kWarps, rows.count);
       launch_overlapping(strips.watermark, configure(grid, kThreads, sizeof(BlockMemory), stream),
                          limits, "launch the watermark kernel", job, rows.first, workspace);
     }
@@ -201,11 +204,13 @@ void launch(const ShardJob& job, const Workspace* workspace, const KernelLimits&
   const bool reads = job.phase == ShardPhase::offer && job.width() > 0;
   for_each_series(job.step.logits.rows, job.step.outcomes.max_tokens, [&](const RowRange& rows) {
     if (reads) launch_read(strips.summary, strips, read, rows, limits, stream);
-    const int parts = job.phase == ShardPhase::sum ? blocks_per_row(rows, limits) : 1;
+    const bool small = rows.count <= limits.multiprocessors;
     // Only the summary kernel has the fence that an early start needs.
-    launch_rows(shard_kernel_for(job.phase), job, {rows, parts, job.width(), workspace},
-                sizeof(ShardMemory),
-                {limits.blocks, limits.multiprocessors, limits.overlap && reads}, stream);
+    const KernelLimits own{small ? limits.multiprocessors : limits.blocks, limits.multiprocessors,
+                           limits.overlap && reads};
+    const int parts = job.phase == ShardPhase::sum ? blocks_per_row(rows, own) : 1;
+    launch_rows(small ? small_shard_kernel_for(job.phase) : shard_kernel_for(job.phase), job,
+                {rows, parts, job.width(), workspace}, sizeof(ShardMemory), own, stream);
   });
 }
 

@@ -48,6 +48,11 @@ struct SoftmaxGradient {
 template <class Team>
 SAMEDRAW_TEAM void write_gradient(Team& team, const GradientJob& job, DType dtype, int index,
                                   Columns columns) {
+  // All loads come first, so that a GPU has them in flight together.
+  const auto of_row = [=](const float* values) { return values == nullptr ? 0 : values[index]; };
+  const float by_logprob = of_row(job.by_logprob);
+  const float by_others_total = of_row(job.by_others_total);
+  const float by_entropy = of_row(job.by_entropy);
   const RowStats stats = job.saved.rows[index];
   const SetStats set = job.saved.sets == nullptr ? SetStats{} : job.saved.sets[index];
   const Row row{job.logits.row(index), dtype, job.size};
@@ -59,12 +64,10 @@ SAMEDRAW_TEAM void write_gradient(Team& team, const GradientJob& job, DType dtyp
   const bool has_softmax = stats.softmax.per_mass != 0 && !invalid;
   const bool has_second = set.vocabulary.per_mass != 0 && job.by_entropy != nullptr;
 
-  const auto of_row = [=](const float* values) { return values == nullptr ? 0 : values[index]; };
-  const float by_token = stats.token < 0 ? 0 : of_row(job.by_logprob);
-  const float by_entropy = of_row(job.by_entropy);
-  const SoftmaxGradient softmax = SoftmaxGradient::of(
-      stats.softmax, job.raw_logits ? 0 : by_token + of_row(job.by_others_total),
-      has_set && job.vocabulary_entropy ? 0 : by_entropy);
+  const float by_token = stats.token < 0 ? 0 : by_logprob;
+  const SoftmaxGradient softmax =
+      SoftmaxGradient::of(stats.softmax, job.raw_logits ? 0 : by_token + by_others_total,
+                          has_set && job.vocabulary_entropy ? 0 : by_entropy);
   const SoftmaxGradient over_all =
       has_set ? SoftmaxGradient::of(set.vocabulary, 0, by_entropy) : softmax;
   const bool dense = has_set ? has_second : has_softmax;

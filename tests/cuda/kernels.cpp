@@ -5,6 +5,7 @@
 #include "sampling/cuda/kernels/others.cu"
 #include "sampling/cuda/kernels/score.cu"
 #include "sampling/cuda/kernels/shards.cu"
+#include "sampling/cuda/kernels/small_shards.cu"
 #include "sampling/cuda/kernels/small_step.cu"
 #include "sampling/cuda/kernels/step.cu"
 #include "sampling/cuda/launch.cu"

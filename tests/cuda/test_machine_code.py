@@ -100,9 +100,15 @@ def test_wide_cuts_long_prompts_and_shards_have_no_cliff():
         assert counts["cycles"] <= most[name], name
     raising = '{"top_k":20,"repetition_penalty":0.9}'
     assert counts_of(f"--params {raising} --prompt-tokens 32768")[raising]["cycles"] <= 20_000
-    most = {"chat": 35_000, "rollout": 46_000}
+    most = {"chat": 32_000, "rollout": 43_000}
     for name, counts in counts_of(" ".join(most) + " --shard --vocab-size 75968").items():
         assert counts["cycles"] <= most[name], name
+
+
+@pytest.mark.usefixtures("library")
+def test_a_watermark_and_the_backward_pass_keep_their_cycles():
+    assert counts_of("plain --watermark vllm")["plain"]["cycles"] <= 23_000
+    assert counts_of("score-backward")["score-backward"]["cycles"] <= 6_000
 
 
 @pytest.mark.usefixtures("library")
@@ -138,7 +144,7 @@ def test_summaries_load_nothing_before_the_launch_ahead_of_them_has_ended(kernel
 def test_each_launch_ahead_of_the_sampling_fences_before_it_lets_the_next_start(kernel_listings):
     ahead = re.compile("(summary|watermark|total)_kernel")
     listings = [code for name, code in kernel_listings.items() if ahead.search(name)]
-    assert len(listings) == 25
+    assert len(listings) == 26
     for code in listings:
         assert re.search(r"MEMBAR\.\w+\.GPU((?!EXIT|BRA).)*PREEXIT", code, re.S)
 

@@ -41,8 +41,8 @@ class MassEstimate {
     return fabsf(scale.top) * rate_ < kMostBits - 64 && scale.floor > kLowestLogit + 512;
   }
 
-  // The mass that 1 stands for in a sum of terms with this exponent. It is infinite if edits have
-  // lowered the top so far that such a sum cannot be trusted.
+  // The factor that turns a float sum, taken with this exponent, into a mass. It is infinite if
+  // edits have lowered the top so far that such a sum cannot be trusted.
   [[nodiscard]] SAMEDRAW_DEVICE float unit(float exponent, float top) const {
     const float bits = fmaxf(__builtin_fmaf(-top, rate_, exponent), -100);
     Scale in_bits{};

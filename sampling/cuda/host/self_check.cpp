@@ -23,7 +23,7 @@ constexpr int kRequests = 9;
 constexpr int kCommonRequests = 4;
 constexpr int kMostRows = 400;
 constexpr int kColumns = 4;
-constexpr int kMostTokens = 3;
+constexpr int kMostTokens = 4;
 
 // Gumbel-distributed logits in bf16, which gives a few high ones and many ties.
 std::vector<std::uint16_t> make_logits(int vocab_size) {
@@ -124,9 +124,10 @@ class Trial {
     backend_.run(verifying);
   }
 
-  // In a group of one rank, which receives the messages that it sends.
-  void step_from_a_shard() {
-    std::vector<ShardEntry> entries(kCommonRequests);
+  // In a group of one rank, which receives the messages that it sends. All rows but the first few
+  // are idle.
+  void step_from_a_shard(int rows) {
+    std::vector<ShardEntry> entries(rows);
     for (int i = 0; i < kCommonRequests; ++i) {
       entries[i].plan = shard_plan_for(slots_[i]);
       entries[i].first_at = entries[i].second_at = kMessageBytes * (i + 1);
@@ -137,7 +138,8 @@ class Trial {
       return Messages{bytes, bytes, starts};
     };
     ShardJob job{};
-    job.step = job_for(kCommonRequests, 0);
+    job.step = job_for(rows, 0, kCommonRequests);
+    if (rows > kRequests) job.step.logits.stride = 0;
     job.entries = place(entries);
     job.ranks = 1;
     job.columns = vocab_size_;
@@ -145,6 +147,7 @@ class Trial {
     job.second = messages();
     job.sends_second = true;
     job.tile_stride = divide_up(tiles_for(vocab_size_), kTileGroup) * kTileGroup;
+    // Idle rows use neither of these.
     job.tile_max = place(std::vector<float>(std::size_t{kCommonRequests} * job.tile_stride));
     job.decisions = place(std::vector<Decision>(kCommonRequests));
     for (const ShardPhase phase : {ShardPhase::offer, ShardPhase::sum, ShardPhase::finish}) {
@@ -164,15 +167,15 @@ class Trial {
   static constexpr std::size_t kResultWords = 8192;
   static constexpr std::int64_t kMessageBytes = 2048;  // for one row
 
-  // A step of the first `count` requests, with so many drafts each. Any further entries are idle.
-  StepJob job_for(int count, int drafts) {
+  // A step of `count` entries, with so many drafts each. Those after the first `requests` are idle.
+  StepJob job_for(int count, int drafts, int requests = kRequests) {
     const int rows = count * (drafts + 1);
     Bytes entries(count * sizeof(Entry) + rows * sizeof(std::int32_t));
     for (int i = 0; i < count; ++i) {
       const int first_row = i * (drafts + 1);
       const Entry entry =
-          i < kRequests ? Entry{i, drafts, nullptr, -1, {.row = first_row}, plan_for(slots_[i])}
-                        : Entry{-1, 0, nullptr, -1, {.row = first_row}, {}};
+          i < requests ? Entry{i, drafts, nullptr, -1, {.row = first_row}, plan_for(slots_[i])}
+                       : Entry{-1, 0, nullptr, -1, {.row = first_row}, {}};
       std::memcpy(&entries[i * sizeof entry], &entry, sizeof entry);
       for (int row = first_row; row <= first_row + drafts; ++row)
         std::memcpy(&entries[count * sizeof entry + row * sizeof i], &i, sizeof i);
@@ -223,11 +226,13 @@ std::vector<std::uint32_t> results_of(Backend& backend, int multiprocessors) {
   std::vector<std::uint32_t> words;
   Trial odd(backend, kOddVocabSize);
   odd.step();
-  if (multiprocessors >= kRequests) odd.step_with_rows(std::min(multiprocessors + 1, kMostRows));
+  const int many_rows = std::min(multiprocessors + 1, kMostRows);
+  if (many_rows > kRequests) odd.step_with_rows(many_rows);
   odd.append_results(words);
   Trial aligned(backend, kAlignedVocabSize);
   aligned.step_with_drafts();
-  aligned.step_from_a_shard();
+  aligned.step_from_a_shard(kCommonRequests);
+  if (many_rows > kCommonRequests) aligned.step_from_a_shard(many_rows);
   aligned.append_results(words);
   return words;
 }

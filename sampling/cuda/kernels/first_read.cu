@@ -75,10 +75,11 @@ static __global__ void __launch_bounds__(kSummaryThreads, kSummaryBlocksPerMulti
   }
 }
 
-// Writes the tiles' noise for the rows that have `Plan::wide_marked_draw`, with a warp for each
-// strip. Each block first searches the history for the row's context, which decides whose noise
-// that is. It follows `summary_kernel`, and needs nothing of that one's, so the two run side by
-// side.
+// Writes the tiles' noise for the rows that have `Plan::wide_marked_draw`, with warps as in
+// `summary_kernel`. Each block first searches the history for the row's context, which decides
+// whose noise that is. It follows that kernel, and needs none of its results, so the two run side
+// by side.
+template <int kSegments>
 static __global__ void __launch_bounds__(kThreads)
     watermark_kernel(const __grid_constant__ StepJob job, int first_row,
                      const Workspace* workspace) {
@@ -91,10 +92,10 @@ static __global__ void __launch_bounds__(kThreads)
     IdSpan ahead;
     if (row > entry.place.row) ahead = IdSpan(job.drafts_of(entry, index), row - entry.place.row);
     const RowSummary summary(workspace->summaries[blockIdx.y], job.slots.vocab_size);
-    const int strip = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+    const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
     const auto write = [&](const auto& noise) {
-      if (strip < strips_for(job.slots.vocab_size))
-        StripTokens<kStripSegments>(strip).write_noise(noise, summary);
+      if (warp < strips_for(job.slots.vocab_size) * StripTokens<kSegments>::kWarpsInStrip)
+        StripTokens<kSegments>(warp).write_noise(noise, summary);
     };
     Block team;
     if (const MarkedRow marked(team, slot, state.length, ahead); marked.is_marked()) {
@@ -126,7 +127,7 @@ static __global__ void __launch_bounds__(kSummaryThreads)
 template <DType kType, bool kRegular, int kSegments>
 static StripKernels strip_kernels() {
   return {summary_kernel<kType, kRegular, kSegments>, total_kernel<kType, kRegular, kSegments>,
-          watermark_kernel, kSummaryWarps / StripTokens<kSegments>::kWarpsInStrip};
+          watermark_kernel<kSegments>, StripTokens<kSegments>::kWarpsInStrip};
 }
 
 template <DType kType>

@@ -71,7 +71,7 @@ struct StripKernels {
   void (*summary)(FirstRead);
   void (*total)(FirstRead);
   void (*watermark)(StepJob, int first_row, const Workspace*);
-  int strips_per_block;  // in the first two
+  int warps_per_strip;
 };
 
 // With `few_rows`, four warps share each strip.
@@ -82,11 +82,12 @@ template <class Job>
 using RowKernel = void (*)(Job, Launch);
 
 RowKernel<StepJob> step_kernel();
-// The same for one block on each multiprocessor. With twice the registers, it spills none.
-RowKernel<StepJob> small_step_kernel();
 RowKernel<StepJob> marked_step_kernel();
 RowKernel<ScoreJob> score_kernel();
 RowKernel<ShardJob> shard_kernel_for(ShardPhase phase);
+// These run one block on each multiprocessor. With twice the registers, they spill none.
+RowKernel<StepJob> small_step_kernel();
+RowKernel<ShardJob> small_shard_kernel_for(ShardPhase phase);
 
 // The kernels that need no summary.
 struct OtherKernels {

@@ -17,11 +17,15 @@ struct GradientTeam : Block {
     const SegmentReader<false> reader(
         static_cast<const char*>(row.data) + std::int64_t{first} * size_of(row.dtype), row.dtype,
         row.size - first);
+    Fetched words{};
+    const auto fetch = [&](int id) {
+      if (id < columns.end) reader.fetch(id - first, words);
+    };
+    fetch(first + thread_index() * kSegment);
     const auto segment = [&](int id) {
-      Fetched words{};
-      reader.fetch(id - first, words);
       reader.align(id - first, words);
       Segment x = reader.decode(words);
+      fetch(id + kThreads * kSegment);  // this thread's next
       SAMEDRAW_UNROLL
       for (float& value : x) value = f(value);
       return x;
