@@ -75,7 +75,7 @@ struct Outline {
     if (runner == nullptr) return own;
     const LockedRunner locked(*runner);
     own.vocab_size = locked.config().vocab_size;
-    for (const std::string_view id : locked.requests().ids()) own.id_balance -= hash(id);
+    for (const std::string_view id : locked.req_ids()) own.id_balance -= hash(id);
     return own;
   }
 };

@@ -45,7 +45,7 @@ void MergedChanges::add(std::size_t rank, const RankStep& step) {
     const std::string& id = request.req_id;
     errors_[rank].erase(id);  // An error of an earlier request with this id no longer counts.
     attempt(rank, id, [&] {
-      const auto size = runner_.requests().size() - std::ssize(removed_) + num_added_;
+      const auto size = runner_.size() - std::ssize(removed_) + num_added_;
       check_new(id, contains(id), static_cast<int>(size), runner_.config());
       try {
         runner_.build(id, request.prompt_token_ids, request.params, request.output_token_ids);
@@ -84,7 +84,7 @@ void MergedChanges::attempt(std::size_t rank, std::string_view id,
 
 bool MergedChanges::contains(std::string_view id) const {
   const auto found = is_present_.find(id);
-  return found == is_present_.end() ? runner_.requests().contains(id) : found->second;
+  return found == is_present_.end() ? runner_.contains(id) : found->second;
 }
 
 }  // namespace samedraw::dp

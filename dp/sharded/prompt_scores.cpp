@@ -22,7 +22,7 @@ std::vector<Cells> cells_of(const std::optional<ScoreJob>& job) {
     const std::int64_t first = column.start(job->place, table.columns);
     const std::size_t count = column.start(end, table.columns) - first;
     if (count == 0 || table.*column.array == nullptr) return;
-    // The ids that each place names for itself may hold padding.
+    // The ids that each position names for itself may hold padding.
     const bool padded = column.cells == RowCells::named && job->named.stride > 0;
     cells.push_back(
         {table.*column.array + first, count * sizeof column.blank, column.token_ids && !padded});
@@ -44,8 +44,7 @@ Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view re
   writer.number(rows);
   Payload payload{std::move(writer).bytes()};
   LockedRunner locked(runner);
-  const std::vector<Cells> arrays =
-      cells_of(locked.request(req_id).prompt_job({.rows = rows}, start));
+  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
   payload.data = backend.allocate(bytes_of(arrays));
   for (const Cells& cells : arrays) {
     backend.copy(payload.data.get() + payload.data_bytes, cells.start, cells.bytes);
@@ -57,12 +56,11 @@ Payload pack_prompt_scores(Runner& runner, Backend& backend, std::string_view re
 void unpack_prompt_scores(Runner& runner, std::string_view req_id, int start,
                           const Payload& payload) {
   LockedRunner locked(runner);
-  const int prompt_length = locked.request(req_id).slot().prompt_length;
+  const int prompt_length = locked.slot(req_id).prompt_length;
   Reader reader(payload.host, "the owner's chunk of prompt scores");
   if (start < 0 || start > prompt_length) reader.reject("it is outside the prompt");
   const int rows = reader.number("its number of rows", 0, prompt_length - start);
-  const std::vector<Cells> arrays =
-      cells_of(locked.request(req_id).prompt_job({.rows = rows}, start));
+  const std::vector<Cells> arrays = cells_of(locked.prompt_job(req_id, rows, start));
   if (bytes_of(arrays) != payload.data_bytes) reader.reject("its size is wrong");
   const std::byte* next = payload.data.get();
   for (const Cells& cells : arrays) {

@@ -33,7 +33,7 @@ ShardedBatch::ShardedBatch(const Group& group, Layout layout, const Owners& all_
   for (std::size_t i = 0; i < req_ids.size(); ++i) {
     const ReqId& id = req_ids[i];
     const int drafts = draft_counts[i];
-    if (id && layout == Layout::vocab) plans_[i] = shard_plan_for(runner.request(*id).slot());
+    if (id && layout == Layout::vocab) plans_[i] = shard_plan_for(runner.slot(*id));
     if (id && plans_[i].method == ShardMethod::owner) {
       const int owner = owners[i] = all_owners.of(*id);
       ++requests_of[owner];
@@ -54,7 +54,7 @@ ShardedBatch::ShardedBatch(const Group& group, Layout layout, const Owners& all_
 
 void ShardedBatch::prepare(LockedRunner& runner, const std::vector<ReqId>& req_ids,
                            const PrepareOptions& options, bool flat_top_n, bool for_graphs) {
-  whole = runner.stepper().prepare(req_ids, options, flat_top_n);
+  whole = runner.prepare(req_ids, options, flat_top_n);
   capturable = for_graphs && !moves_rows() && whole->manifest->shape.top == 0;
   messages = StepMessages(*this, plans_);
   if (capturable)
@@ -68,7 +68,7 @@ void ShardedBatch::pick_own(LockedRunner& runner) {
   const bool in_place = layout == Layout::replicated;
   std::vector<bool> owned(owners.size());
   for (std::size_t i = 0; i < owners.size(); ++i) owned[i] = owners[i] == rank_;
-  own = runner.part_stepper().part_of(*whole, owned, in_place);
+  own = runner.prepare_part(*whole, owned, in_place);
   int next = 0;
   for (std::size_t i = 0; i < owners.size(); ++i) {
     if (!owned[i] && !in_place) continue;

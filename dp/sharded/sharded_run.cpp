@@ -36,9 +36,8 @@ class ShardedStepper::Run {
       if (!backend_.capturing()) memory.upload(backend_, messages_, calls_);
       if (batch_.moves_rows())
         exchange_.emplace(group_, logits_, vocab_size, batch_.rows_of, messages_.first_bytes);
-      return runner_.stepper().run(
-          batch_.whole, batch_.whole_logits(logits_), batch_.whole_options(options_),
-          /*trace=*/nullptr, [&](const StepJob& step) { launch(step, memory); });
+      return runner_.run(batch_.whole, batch_.whole_logits(logits_), batch_.whole_options(options_),
+                         [&](const StepJob& step) { launch(step, memory); });
     } catch (...) {
       release_others();
       throw;
@@ -107,7 +106,7 @@ class ShardedStepper::Run {
       grammar = TakenRows(backend_, options_.grammar_bitmask, batch_.rows_of[job_.rank]);
       options.grammar_bitmask = grammar.matrix();
     }
-    runner_.part_stepper().run(batch_.own, exchange_ ? exchange_->logits() : logits_, options);
+    runner_.run_part(batch_.own, exchange_ ? exchange_->logits() : logits_, options);
   }
 
   void send(const Messages& messages, std::span<const std::size_t> bytes) {
@@ -132,8 +131,8 @@ class ShardedStepper::Run {
     const auto for_each_processed = [&](int rank, auto visit) {
       for (std::size_t i = 0; i < batch_.owners.size(); ++i) {
         if (batch_.owners[i] != rank) continue;
-        StoredRequest& request = runner_.request(batch_.whole->manifest->entries[i].request->id);
-        if (request.has_processors()) visit(request);
+        const std::string_view id = batch_.whole->manifest->entries[i].request->id;
+        if (runner_.has_processors(id)) visit(id);
       }
     };
     second_due_ = false;
@@ -142,9 +141,8 @@ class ShardedStepper::Run {
           round.agree("the calls so far", calls_);
           sum();
           Writer errors;
-          for_each_processed(job_.rank, [&](const StoredRequest& request) {
-            errors.text(request.info()->error_message);
-          });
+          for_each_processed(job_.rank,
+                             [&](std::string_view id) { errors.text(runner_.error(id)); });
           round.send_to_all({std::move(errors).bytes(), Buffer(buffer_, job_.second.sent),
                              messages_.second_bytes[job_.rank]});
         });
@@ -156,10 +154,8 @@ class ShardedStepper::Run {
         errors.reject("their size is wrong");
       backend_.copy(next, payloads[rank].data.get(), payloads[rank].data_bytes);
       next += payloads[rank].data_bytes;
-      for_each_processed(rank, [&](StoredRequest& request) {
-        const std::string_view message = errors.text("the length of an error");
-        if (message != request.info()->error_message)
-          request.set_info(request.info_with_error(message));
+      for_each_processed(rank, [&](std::string_view id) {
+        runner_.set_error(id, errors.text("the length of an error"));
       });
     }
   }

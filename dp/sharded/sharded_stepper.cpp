@@ -63,7 +63,7 @@ void ShardedStepper::upload_for_replay(const ShardedBatch& batch, std::uint64_t 
   const int width = runner.config().vocab_size;
   const Buffer buffer = memory_for(backend, batch, width);
   StepMemory(batch, group_.rank(), width, buffer.get()).upload(backend, batch.messages, calls);
-  if (batch.own) runner.part_stepper().entries_on_device(batch.own, {});
+  if (batch.own) runner.upload_part(batch.own);
 }
 
 void ShardedStepper::check_run(Round& round, const ShardedBatch& batch, const RankLogits& logits,
@@ -80,8 +80,7 @@ void ShardedStepper::check_run(Round& round, const ShardedBatch& batch, const Ra
     check_logits(logits, vocab_size);
     check_bitmask(options.grammar_bitmask, logits.rows, vocab_size);
   }
-  runner.stepper().check_run(*batch.whole, batch.whole_logits(logits),
-                             batch.whole_options(options));
+  runner.check_run(*batch.whole, batch.whole_logits(logits), batch.whole_options(options));
   if (batch.capturable || !runner.backend()->capturing()) return;
   refuse(allows_graphs_
              ? "a step in which a request's rows move to its owner cannot be captured in a graph"
