@@ -152,6 +152,33 @@ def test_a_refused_parameter_is_not_checked_and_one_that_breaks_the_server_fails
     assert reasons(broken)["min_p"] == "the server failed with status 500: kernel fault"
 
 
+def test_an_unlucky_draw_does_not_stop_the_first_questions(only):
+    simulated = Simulated()
+    failures = [Answer({"message": "Failed to parse input"}, 500)] * 2
+
+    def server(call):
+        is_hot = (call.body or {}).get("temperature") == 2
+        return failures.pop() if is_hot and failures else simulated(call)
+
+    only("temperature")
+    assert run(server).passed
+    assert not failures
+
+
+def test_a_check_of_which_the_server_refuses_a_part_does_not_pass(only):
+    simulated = Simulated()
+
+    def server(call):
+        is_refused = "processed_logits" in str(call.body)
+        return Answer({"message": "not that mode"}, 400) if is_refused else simulated(call)
+
+    only("temperature", "logprobs_mode")
+    assert verdicts(run(simulated))["logprobs_mode"] == "consistent"
+    report = run(server)
+    assert report.status == 2
+    assert reasons(report)["logprobs_mode"] == "the server refused it: not that mode"
+
+
 def test_a_refusal_passes_only_if_that_check_is_allowed_to_be_unchecked(only):
     only("temperature", "top_k", "min_p")
     server = answering(400, "not with drafts", "min_p")

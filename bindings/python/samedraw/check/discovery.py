@@ -188,10 +188,15 @@ class _Asker:
             mode=self.server.mode,
         )
 
-    def _ask(self, *probes: Probe) -> list[Exchange]:
+    def _ask(self, *probes: Probe, tries: int = 4) -> list[Exchange]:
+        """Ask again after a status of 500, which llama-server gives for a draw of a stray byte."""
         requests = [self.dialect.request(probe) for probe in probes]
         answered = zip(probes, requests, self.client.fetch(requests), strict=True)
-        return [self.reader.exchange(*one) for one in answered]
+        replies = [self.reader.exchange(*one) for one in answered]
+        if tries > 1 and (failed := [one.probe for one in replies if one.status == 500]):
+            again = iter(self._ask(*failed, tries=tries - 1))
+            return [next(again) if one.status == 500 else one for one in replies]
+        return replies
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         requests = [self.dialect.tokenize(text) for text in texts]

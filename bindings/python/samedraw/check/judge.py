@@ -102,7 +102,7 @@ class Judge:
             request = curl(self.run.server, exchange.request, key_variable)
             return Check(name, "failed", tally.tokens, cause, where, request)
         required, weight = next(iter(tally.against.items()), ("", 1))
-        if tally.tokens and weight >= 1:
+        if tally.tokens and weight >= 1 and not tally.refusal:
             return Check(name, "proved" if tally.is_exact else "consistent", tally.tokens)
         if tally.refusal:
             reason = REFUSED + tally.refusal
@@ -240,7 +240,7 @@ class Judge:
         tally.faults.append(_Fault(cause, exchange, detail))
 
     def _add_uneven_refusals(self) -> None:
-        """Fail a check that one replica refuses and others take, since those would pass it."""
+        """Fail a check that one replica refuses and others take, since replicas must agree."""
         routed = [one for one in self._exchanges() if one.probe.replica is not None]
         answering: dict[str, set[int | None]] = defaultdict(set)
         for exchange in routed:
