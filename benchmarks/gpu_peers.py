@@ -46,11 +46,9 @@ class VllmResults(NamedTuple):
 def vllm_sampler(
     workload: Workload, rows: int, vocab_size: int, device: str, seeds: Sequence[int] = ()
 ) -> Callable[[Tensor], VllmResults]:
-    """The kernels that vLLM 0.36's V2 sampler launches for seeded requests, in its order.
-
-    It leaves out the small ones that look up the batch's positions and count its tokens.
-    """
+    """The kernels that vLLM 0.36's V2 sampler launches for seeded requests, in its order."""
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton, reserve_workspace
+    from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
     from vllm.v1.worker.gpu.sample import gumbel, logprob, min_p, output, penalties
 
     params = workload.params
@@ -60,23 +58,25 @@ def vllm_sampler(
 
     slots = torch.arange(rows, dtype=torch.int32, device=device)
     signed = [seed - (seed >> 63 << 64) for seed in seeds or range(rows)]
-    draw_at = (
-        torch.tensor(signed, device=device),
-        each(workload.prompt_length + workload.output_length - 1, torch.int64),
-    )
+    row_seeds = torch.tensor(signed, device=device)
+    length = workload.prompt_length + workload.output_length
+    all_positions, lengths = each(length - 1, torch.int64), each(length, torch.int32)
+    logits_indices = slots.long()
+    first_rows = torch.arange(rows + 1, dtype=torch.int32, device=device)
     temperatures, min_ps = each(params.temperature), each(params.min_p)
     top_ks = each(params.top_k, torch.int32) if params.top_k > 0 else None
     top_ps = each(params.top_p) if params.top_p < 1 else None
-    zeros, ones = each(0, torch.int32), each(1, torch.int32)
+    zeros = each(0, torch.int32)
     tables = penalty_tables(workload, rows, vocab_size, device) if workload.is_penalised() else ()
     is_scaled = params.temperature not in (0, 1)
     is_processed = is_scaled or tables or params.min_p > 0 or params.top_k > 0 or params.top_p < 1
     reserve_workspace(slots.device, rows, vocab_size)
 
     def step(logits: Tensor) -> VllmResults:
+        positions, input_ids = all_positions[logits_indices], zeros[logits_indices]
         x = logits.to(torch.float32, copy=True) if is_processed else logits
         if tables:
-            penalties.apply_penalties(x, slots, zeros, zeros, *tables)
+            penalties.apply_penalties(x, slots, input_ids, zeros, *tables)
         if is_scaled:
             gumbel.apply_temperature(x, slots, temperatures)
         if params.min_p:
@@ -84,7 +84,10 @@ def vllm_sampler(
         if top_ks is not None or top_ps is not None:
             x = apply_top_k_top_p_triton(x, top_ks, top_ps)
         tokens = gumbel.gumbel_sample(
-            x, slots, temperatures, *draw_at, apply_temperature=False, is_drafting=False
+            x, slots, temperatures, row_seeds, positions, apply_temperature=False, is_drafting=False
+        )
+        counts, _ = get_num_sampled_and_rejected(
+            torch.empty_like(slots), lengths, first_rows, slots, lengths, single_token=True
         )
         if params.logprobs is None and not params.return_sampling_mask:
             return VllmResults(tokens)
@@ -92,7 +95,7 @@ def vllm_sampler(
         scores = logprob.compute_topk_scores(stage, params.logprobs or 0, tokens).logprobs[:, 0]
         if not params.return_sampling_mask:
             return VllmResults(tokens, scores)
-        masks = output.SamplingMaskTensors.from_logits(x, slots, ones, params.top_k or vocab_size)
+        masks = output.SamplingMaskTensors.from_logits(x, slots, counts, params.top_k or vocab_size)
         return VllmResults(tokens, scores, masks.counts)
 
     return step
