@@ -33,8 +33,12 @@ def kernels_on(device: str) -> contextlib.AbstractContextManager[None]:
 
 
 def add_requests(runner: Runner | dp.ShardedRunner, prompt: list[int]) -> None:
+    """The sampler also gets each workload's long history of random tokens. The model does not."""
     for seed, name in enumerate(NAMES):
-        runner.add_request(name, prompt, WORKLOADS[name].params.replace(seed=seed, logprobs=1))
+        workload = WORKLOADS[name]
+        ((filler, output),) = workload.histories(1, runner.vocab_size)
+        params = workload.params.replace(seed=seed, logprobs=1)
+        runner.add_request(name, filler + prompt, params, output)
 
 
 def generate(model: Model, prompt: list[int], device: str) -> Iterator[tuple[Tensor, Lists]]:
