@@ -17,7 +17,7 @@ void read(py::handle value, Name name, TokenIds& out) { out = token_ids_from(val
 
 void read(py::handle value, Name name, TokenLists& out) { out = token_lists_from(value, name); }
 
-// A list of lists, or a matrix, has ids for each place. Any other list is for all places.
+// A list of lists, or a matrix, has ids for each position. Any other list is for all of them.
 void read(py::handle value, Name name, PromptTokenIds& out) {
   const auto dimensions = [](py::handle object) { return py::getattr(object, "ndim", py::none()); };
   const bool is_array = !dimensions(value).is_none();

@@ -51,7 +51,7 @@ struct PromptTokenIds {
   // NOLINTEND(*-explicit-*)
 
   TokenIds everywhere;
-  TokenLists by_place;  // A list for each scored place in turn. An id of -1 reports -inf.
+  TokenLists by_place;  // A list for each scored position in turn. An id of -1 reports -inf.
 
   [[nodiscard]] bool empty() const { return everywhere.empty() && by_place.empty(); }
   bool operator==(const PromptTokenIds&) const = default;
@@ -162,7 +162,7 @@ constexpr Range above(double least, double most = Range::kNone) { return {least,
   X(Int, prompt_logprob_start, 0, at_least(0), \
     "The first prompt token that is scored.") \
   X(PromptTokenIds, prompt_logprob_token_ids, {}, any_value(), \
-    "Reports the logprobs of these tokens at each scored place in the prompt, or of each place's own.") \
+    "Reports the logprobs of these tokens at each scored position of the prompt, or of each one's own.") \
   X(std::optional<Int>, thinking_token_budget, {}, at_least(0), \
     "Forces the end marker once this many tokens follow an open start marker.") \
   X(TokenIds, trace_decode_token_ids, {}, any_value(), \

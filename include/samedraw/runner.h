@@ -143,8 +143,8 @@ class Runner {
   // Waits for the device.
   [[nodiscard]] TokenIds output_token_ids(std::string_view req_id) const;
 
-  // Takes now all the scratch memory that any request could need, and keeps it. Without this a
-  // GPU's grows when a request needs more, and shrinks after that request is gone.
+  // Takes now all the scratch memory that any request could need, and keeps it. Without this
+  // call, a GPU's scratch memory grows and shrinks with what the steps need.
   void reserve();
 
   // The cudaStream_t that later calls use.
@@ -160,7 +160,7 @@ class Runner {
   [[nodiscard]] bool contains(std::string_view req_id) const;
   // The slot tables, and the requests' parameters and histories.
   [[nodiscard]] std::size_t memory_bytes() const;
-  // Working memory, which is per thread or block and not per row.
+  // The scratch memory, most of which is per thread or thread block.
   [[nodiscard]] std::size_t scratch_bytes() const;
 
  private:

@@ -42,7 +42,7 @@ struct PromptReport {
   [[nodiscard]] std::size_t num_named_ids() const {
     return named_stride == 0 ? options.num_named : shape.named;
   }
-  // The ids that `params` names, with each place's list filled up to the stride.
+  // The ids that `params` names, with each position's list filled up to the stride.
   [[nodiscard]] TokenIds named_ids(const SamplingParams& params) const;
 };
 

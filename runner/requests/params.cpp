@@ -37,7 +37,7 @@ std::string allowed(const Range& range, const T& /*type*/) {
   if constexpr (std::is_same_v<T, std::optional<TokenIds>>) return "a non-empty list of token ids";
   if constexpr (std::is_same_v<T, TokenLists>) return "a list of non-empty lists of token ids";
   if constexpr (std::is_same_v<T, PromptTokenIds>)
-    return "a list of token ids, or such a list for each scored place";
+    return "a list of token ids, or such a list for each scored position";
   if constexpr (std::is_same_v<T, LogitBias>)
     return "a map from token ids to finite fp32 numbers or -inf";
   if constexpr (std::is_same_v<T, LogprobsMode>) return "one of " + join(kLogprobsModeNames);

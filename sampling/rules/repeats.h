@@ -83,6 +83,7 @@ class MatchScan {
   }
 
   SAMEDRAW_TEAM void find_leader() {
+    // The maximum is of a key that orders by the excess, and then by the token.
     const int best = team_.max(places_.count, -1, [places = places_, leaders = leaders_](int i) {
       const int excess = greater(lesser(excess_of(places, leaders, i), kMostExcess), -1);
       return excess * (1 << kIdBits) | places.next_token(i);

@@ -120,7 +120,7 @@ class Attributes:
     prompt_logprob_start: int
     """The first prompt token that is scored."""
     prompt_logprob_token_ids: list[int] | list[list[int]] | None
-    """Reports the logprobs of these tokens at each scored place in the prompt, or of each place's
+    """Reports the logprobs of these tokens at each scored position of the prompt, or of each one's
     own."""
     thinking_token_budget: int | None
     """Forces the end marker once this many tokens follow an open start marker."""
