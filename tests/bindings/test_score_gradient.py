@@ -218,7 +218,7 @@ def test_compiled_it_takes_named_ids_as_a_tensor_and_sets_with_lengths():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_forward_mode_and_tracing_are_right_or_raise():
+def test_forward_mode_is_refused_and_make_fx_is_right():
     def logprobs(logits):
         return score(logits, [1]).logprobs
 
@@ -236,9 +236,14 @@ def test_forward_mode_and_tracing_are_right_or_raise():
     for way in slope, torch.compile(slope, backend="aot_eager"):
         with pytest.raises(NotImplementedError, match="forward-mode"):
             way(first)
-    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
-        torch.jit.trace(logprobs, first)
     assert torch.equal(make_fx(logprobs)(first)(second), logprobs(second))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_jit_tracing_is_refused():
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(lambda logits: score(logits, [1]).logprobs, torch.zeros(1, 3))
 
 
 def test_the_operator_keeps_torchs_rules():
