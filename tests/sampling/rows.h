@@ -52,7 +52,7 @@ class TestRow {
                      ", size ", size, ", seed ", seed)) {
     const std::size_t width = size_of(dtype);
     bytes_.resize((seed % 4 + size) * width);
-    std::byte* data = &bytes_[seed % 4 * width];
+    std::byte* data = bytes_.data() + seed % 4 * width;
     for (int id = 0; id < size; ++id) {
       const std::uint32_t bits =
           shape == Shape::any_bits ? random_.bits() : encode(value(shape, id), dtype);
