@@ -9,6 +9,7 @@
 #include "samedraw/dp/outputs.h"
 #include "samedraw/stateless.h"
 #include "sampling/cuda/host/pinned_chunks.h"
+#include "sampling/cuda/kernels/kernels.h"
 #include "sampling/cuda/launch.h"
 #include "streams.h"
 
@@ -365,6 +366,25 @@ TEST_F(CudaBackend, ADeviceThatDiffersFromTheCpuIsRefusedUntilItAgrees) {
   const std::int64_t launches = counters().launches;
   make();
   EXPECT_EQ(launches, counters().launches);
+}
+
+TEST_F(CudaBackend, TheSelfCheckNoticesAFaultInEachKernelThatSamplesOrScores) {
+  settings().devices = 7;
+  settings().multiprocessors = 10;  // so that some of its steps are small, and some are not
+  const auto make = [] { make_backend({Device::Kind::cuda, 6}); };
+  const auto expect_refused_without = [&](const char* name, auto kernel) {
+    settings().idle_kernel = reinterpret_cast<const void*>(kernel);
+    EXPECT_THAT(make, ThrowsMessage<std::runtime_error>(HasSubstr("self-check"))) << name;
+  };
+  expect_refused_without("step", step_kernel());
+  expect_refused_without("small step", small_step_kernel());
+  expect_refused_without("marked step", marked_step_kernel());
+  expect_refused_without("watermark", strip_kernels_for(DType::bfloat16, true, true).watermark);
+  expect_refused_without("shard", shard_kernel_for(ShardPhase::finish));
+  expect_refused_without("small shard", small_shard_kernel_for(ShardPhase::finish));
+  expect_refused_without("score", score_kernel());
+  settings().idle_kernel = nullptr;
+  EXPECT_NO_THROW(make());
 }
 
 TEST_F(CudaBackend, AnotherDeviceOfAnOlderKindWorksAndIsNotLeftCurrent) {

@@ -19,11 +19,11 @@ namespace {
 constexpr int kOddVocabSize = 5003;
 constexpr int kAlignedVocabSize = 4112;
 constexpr int kRequests = 9;
-// The first so many also take drafts, and are sampled from a shard.
+// The first so many also take drafts and watermarks, and are sampled from a shard.
 constexpr int kCommonRequests = 4;
 constexpr int kMostRows = 400;
 constexpr int kColumns = 4;
-constexpr int kMostTokens = 4;
+constexpr int kMostTokens = 5;
 
 // Gumbel-distributed logits in bf16, which gives a few high ones and many ties.
 std::vector<std::uint16_t> make_logits(int vocab_size) {
@@ -78,7 +78,7 @@ std::array<Slot, kRequests> make_slots() {
   return slots;
 }
 
-// Steps those requests on one backend.
+// Steps those requests, and scores their rows, on one backend.
 class Trial {
  public:
   Trial(Backend& backend, int vocab_size)
@@ -157,6 +157,35 @@ class Trial {
     }
   }
 
+  // Under each engine's watermark, after a step that gave the requests a context. A captured graph
+  // runs these kernels even if no request is marked.
+  void step_with_watermarks() {
+    for (int i = 0; i < kCommonRequests; ++i) {
+      Marking& marking = slots_[i].watermark;
+      marking.keys.first = 7;
+      marking.keys.scheme = i == 0 ? WatermarkScheme::vllm : WatermarkScheme::sglang;
+      marking.max_probability = 1;
+      marking.width = marking.first_marked = marking.first_searched = 1;
+      marking.max_history = kUnbounded;
+    }
+    on_device_.slots = place(slots_);
+    StepJob job = job_for(kCommonRequests, 0);
+    job.marked = job.wide_marked = true;
+    backend_.run(job);
+  }
+
+  void score() {
+    ScoreJob job{};
+    job.vocab_size = job.whole_vocab_size = vocab_size_;
+    job.logits = {logits_, DType::bfloat16, kCommonRequests, vocab_size_};
+    job.token_ids = place(std::array<std::int32_t, kCommonRequests>{0, 100, 2000, vocab_size_ - 1});
+    job.temperatures = place(std::array<double, kCommonRequests>{1, 0.7, 1.3, 20});
+    job.report = slots_[0].report;
+    job.report.mode = LogprobsMode::processed_logprobs;
+    job.table = table_for(kCommonRequests);
+    backend_.run(job);
+  }
+
   // Adds every word that the steps wrote.
   void append_results(std::vector<std::uint32_t>& words) const {
     words.resize(words.size() + used_);
@@ -188,12 +217,18 @@ class Trial {
     job.outcomes.max_tokens = drafts + 1;
     for_each_column<Outcomes>(
         [&](auto column) { job.outcomes.*column.array = result<decltype(column.blank)>(rows); });
-    job.table.columns = kColumns;
-    job.table.ids = result<std::int32_t>(rows * kColumns);
-    job.table.values = result<float>(rows * kColumns);
-    job.table.ranks = result<std::int32_t>(rows);
-    job.table.entropy = result<float>(rows);
+    job.table = table_for(rows);
     return job;
+  }
+
+  Table table_for(int rows) {
+    Table table{};
+    table.columns = kColumns;
+    table.ids = result<std::int32_t>(rows * kColumns);
+    table.values = result<float>(rows * kColumns);
+    table.ranks = result<std::int32_t>(rows);
+    table.entropy = result<float>(rows);
+    return table;
   }
 
   template <class Array>
@@ -233,6 +268,8 @@ std::vector<std::uint32_t> results_of(Backend& backend, int multiprocessors) {
   aligned.step_with_drafts();
   aligned.step_from_a_shard(kCommonRequests);
   if (many_rows > kCommonRequests) aligned.step_from_a_shard(many_rows);
+  aligned.step_with_watermarks();
+  aligned.score();
   aligned.append_results(words);
   return words;
 }

@@ -5,7 +5,8 @@
 
 namespace samedraw::cuda {
 
-// Steps a small built-in batch on `backend` and on the CPU, and throws unless every byte agrees.
+// Steps and scores a small built-in batch on `backend` and on the CPU, and throws unless every byte
+// agrees.
 void check_against_cpu(Backend& backend, int multiprocessors);
 
 }  // namespace samedraw::cuda

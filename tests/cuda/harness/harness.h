@@ -26,6 +26,8 @@ struct Settings {
   bool hide_device_memory = true;
   // Flips a bit in each copy to the host, like a device that computes differently.
   bool corrupt_downloads = false;
+  // A kernel whose launches do nothing, like one that was miscompiled.
+  const void* idle_kernel = nullptr;
   std::size_t memory_limit = std::size_t{16} << 30;
 };
 

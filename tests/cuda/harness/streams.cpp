@@ -178,6 +178,7 @@ cudaError_t launch_grid(const cudaLaunchConfig_t& config, const void* kernel,
   }
   ++counters().launches;
   counters().overlapping_launches += config.numAttrs;
+  if (kernel == settings().idle_kernel) return cudaSuccess;
   return enqueue(config.stream, std::move(grid));
 }
 
