@@ -259,15 +259,22 @@ def test_an_encoder_decoder_model_equals_transformers():
     assert torch.equal(ours(t5, no_repeat_ngram_size=1), theirs(t5, no_repeat_ngram_size=1))
 
 
-def test_a_paged_cache_bypasses_the_custom_loop_as_the_manual_says(model, monkeypatch):
+def test_a_paged_cache_is_refused_since_it_would_pass_over_the_loop(model, monkeypatch):
     def generate_batch(**_):
         raise NotImplementedError("continuous batching")
 
     monkeypatch.setattr(model, "generate_batch", generate_batch)
-    with pytest.raises(NotImplementedError, match="continuous batching"):
-        ours(model, cache_implementation="paged")
+    paged = {**INPUTS, "cache_implementation": "paged"}
+    loop, seeded = samedraw.transformers.generate, {"sampling_params": {"seed": 1}}
+    for custom_generate in (loop, functools.partial(loop, **seeded)):
+        with pytest.raises(ValueError, match="runs no custom loop"):
+            model.generate(**paged, custom_generate=custom_generate)
+    # What a call gets whose own arguments import the adapter.
+    unwrapped = transformers.GenerationMixin.generate.__wrapped__
     with pytest.raises(ValueError, match="runs no custom loop"):
-        ours(model, cache_implementation="paged", sampling_params={"seed": 1})
+        unwrapped(model, **paged, custom_generate=loop, **seeded)
+    with pytest.raises(NotImplementedError, match="continuous batching"):
+        model.generate(**paged)
 
 
 def test_the_library_works_without_transformers():

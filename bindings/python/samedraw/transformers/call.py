@@ -4,8 +4,9 @@
   whose reader would then wait forever for the rest.
 - The settings that were stated. The loop's config has them merged with transformers' defaults.
 
-transformers has no hook for either, so `install` wraps the two methods that drop them. The wrappers
-change nothing in a call that does not use samedraw's loop.
+transformers has no hook for either, so `install` wraps the two methods that drop them. It also
+wraps `generate`, to refuse a paged cache, with which transformers would pass over the loop. The
+wrappers change nothing in a call that does not use samedraw's loop.
 """
 
 from __future__ import annotations
@@ -58,8 +59,13 @@ def is_loop(custom_generate: object, loop: Method) -> bool:
 
 
 def install(loop: Method) -> None:
-    """Wrap the two methods, for the calls whose `custom_generate` is `loop`."""
+    """Wrap the methods, for the calls whose `custom_generate` is `loop`."""
     from transformers import GenerationMixin
+
+    def check_cache(original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if is_loop(kwargs.get("custom_generate"), loop):
+            _refuse_paged_cache(kwargs)
+        return original(*args, **kwargs)
 
     def pass_arguments(
         original: Method, model: Any, custom_generate: Any, kwargs: Any, *rest: Any, **named: Any
@@ -75,12 +81,19 @@ def install(loop: Method) -> None:
         original: Method, model: Any, /, generation_config: Any, *rest: Any, **kwargs: Any
     ) -> Any:
         is_ours = kwargs.pop(_IS_OURS, False)
-        if kwargs.get("cache_implementation") == "paged" and kwargs.keys() & _OUR_KEYWORDS:
-            raise ValueError("with cache_implementation='paged', transformers runs no custom loop")
+        # A call whose own arguments imported this module has the unwrapped `generate`.
+        if kwargs.keys() & _OUR_KEYWORDS:
+            _refuse_paged_cache(kwargs)
         config, model_kwargs = original(model, generation_config, *rest, **kwargs)
         if is_ours and not hasattr(config, "_samedraw_call"):  # Whisper's outer call has done it.
             Call.attach(config, model, generation_config, kwargs)
         return config, model_kwargs
 
+    hooks.wrap(GenerationMixin, "generate", check_cache)
     hooks.wrap(GenerationMixin, "_extract_generation_mode_kwargs", pass_arguments)
     hooks.wrap(GenerationMixin, "_prepare_generation_config", note_settings)
+
+
+def _refuse_paged_cache(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("cache_implementation") == "paged":
+        raise ValueError("with cache_implementation='paged', transformers runs no custom loop")
