@@ -84,6 +84,13 @@ void check_has_data(const char* name, const IntMatrix& matrix) {
     refuse(name, " has ", matrix.rows, " rows but no data");
 }
 
+void check_is_packed(std::string_view name, std::int64_t columns, int vocab_size) {
+  // A tiny vocabulary's bitmask can be that wide by padding alone.
+  if (columns < vocab_size || words_for(vocab_size) == 1) return;
+  refuse(name, " has ", columns, " columns, enough for one a token, but must be packed: 32 tokens ",
+         "in each of ", words_for(vocab_size), " words");
+}
+
 void check_bitmask(const IntMatrix& grammar, std::int64_t rows, int vocab_size) {
   const int words = words_for(vocab_size);
   if ((grammar.data != nullptr || grammar.rows > 0 || grammar.columns > 0) &&
@@ -91,6 +98,7 @@ void check_bitmask(const IntMatrix& grammar, std::int64_t rows, int vocab_size) 
     refuse("grammar_bitmask has shape [", grammar.rows, ", ", grammar.columns, "], but must have ",
            rows, " rows of at least ", words, " words");
   }
+  check_is_packed("grammar_bitmask", grammar.columns, vocab_size);
   check_has_data("grammar_bitmask", grammar);
 }
 

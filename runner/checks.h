@@ -27,6 +27,8 @@ void check_count(const char* name, std::size_t count, std::int64_t rows);
 void check_logits(const Logits& logits, int vocab_size);
 // Refuses a matrix that has cells and a null pointer.
 void check_has_data(const char* name, const IntMatrix& matrix);
+// Refuses a bitmask so wide that it must hold a number for each token, and not a bit.
+void check_is_packed(std::string_view name, std::int64_t columns, int vocab_size);
 // Refuses a bitmask that does not cover `rows` rows of the vocabulary. An absent one passes.
 void check_bitmask(const IntMatrix& grammar, std::int64_t rows, int vocab_size);
 

@@ -92,10 +92,11 @@ bool cannot_fail(std::span<const Outline> outlines, std::uint64_t vocab_size) {
 void check_widths(std::span<const Outline> outlines, int vocab_size) {
   const std::size_t words = words_for(vocab_size);
   for (std::size_t rank = 0; rank < outlines.size(); ++rank) {
-    if (const std::uint64_t given = outlines[rank].words_per_row; given > 0 && given < words) {
-      refuse("rank ", rank, ": grammar_bitmask has ", given,
-             " words a row, but must have at least ", words);
-    }
+    const std::uint64_t given = outlines[rank].words_per_row;
+    if (given == 0 || given == words) continue;
+    const std::string name = concat("rank ", rank, ": grammar_bitmask");
+    if (given < words) refuse(name, " has ", given, " words a row, but must have at least ", words);
+    check_is_packed(name, static_cast<std::int64_t>(given), vocab_size);
   }
 }
 

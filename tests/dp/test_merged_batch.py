@@ -36,7 +36,11 @@ def masked_steps(rank):
     bitmask = torch.tensor(only, dtype=torch.int32) if rank == 1 else None
     options = {"draft_token_ids": {own: [3, 39]}, "stride": 4}
     lists, _ = step(runner, [own], [new(own)], grammar_bitmask=bitmask, **options)
-    for rows, words, cause in (1, 2, r"rank 1: .* \[1, 2\], but the step has 3"), (3, 1, "1 words"):
+    for rows, words, cause in (
+        (1, 2, r"rank 1: .* \[1, 2\], but the step has 3"),
+        (3, 1, "1 words"),
+        (3, 64, "rank 1: .* must be packed"),
+    ):
         bad = torch.zeros(rows, words, dtype=torch.int32) if rank == 1 else None
         with pytest.raises(ValueError, match=cause):
             step(runner, [own], grammar_bitmask=bad, **options)

@@ -75,6 +75,14 @@ def test_a_bitmask_is_read_lowest_bit_first_and_may_be_too_wide():
     assert lists.logprobs[0][0].kept_token_ids == [1, 31, 32]
 
 
+@pytest.mark.parametrize("columns", [40, 64])
+def test_a_mask_with_a_column_for_each_token_is_not_taken_for_a_bitmask(columns):
+    mask = torch.zeros(1, columns, dtype=torch.int32)
+    mask[0, 1] = 1  # As a bitmask, this would allow token 32.
+    with pytest.raises(ValueError, match="must be packed: 32 tokens in each of 2 words"):
+        step(start(40), [0] * 40, grammar_bitmask=mask)
+
+
 @pytest.mark.parametrize(
     ("params", "expected"),
     [
