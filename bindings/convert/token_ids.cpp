@@ -94,6 +94,8 @@ TokenIds token_ids_from(py::handle value, Name name, bool prompt) {
   TokenIds ids;
   ids.reserve(items.size());
   for (const py::handle item : items) {
+    if (PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()))
+      name.refuse_type(concat(name.name, " has a list in place of a token id: ", brief(item)));
     const Int id = prompt ? int_from(item, name) : token_id_from(item, name);
     ids.push_back(std::in_range<std::int32_t>(id) ? static_cast<std::int32_t>(id) : -1);
   }

@@ -96,9 +96,19 @@ def test_an_unknown_stage_or_preset_is_named(order):
         SamplingParams(filter_order=order)
 
 
-def test_an_unknown_field_is_named():
-    with pytest.raises((ValueError, TypeError), match="temprature"):
-        SamplingParams(temprature=1)
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("temprature", "did you mean 'temperature'"),
+        ("max_new_tokens", "did you mean 'max_tokens'"),
+        ("stop", "stop_token_ids takes ids"),
+        ("n", "for_completion"),
+        ("do_sample", "from_dict reads it"),
+    ],
+)
+def test_an_unknown_field_is_named_with_what_to_do(name, hint):
+    with pytest.raises(TypeError, match=f"no field '{name}'.*{hint}"):
+        SamplingParams(**{name: 1})
 
 
 def test_numpy_values_are_accepted():

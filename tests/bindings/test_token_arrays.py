@@ -44,7 +44,7 @@ def test_an_id_beyond_32_bits_does_not_wrap_into_the_vocabulary(convert):
     assert out.tolists().logprobs[0][0].top == [(0, 1), (1, 1), (2, 0.5)]
 
 
-NOT_IDS = [[1, True], np.ones(2), np.ones(2, bool), np.ones((2, 2), int), np.array(1), b"ab"]
+NOT_IDS = [[1, True], np.ones(2), np.ones(2, bool), np.array(1), b"ab"]
 NOT_IDS += [torch.ones(2), torch.ones(2, dtype=torch.bool), np.ma.array([1, 2], mask=[0, 1])]
 
 
@@ -52,6 +52,12 @@ NOT_IDS += [torch.ones(2), torch.ones(2, dtype=torch.bool), np.ma.array([1, 2], 
 def test_an_array_of_anything_else_is_refused(value):
     with pytest.raises(ParameterTypeError, match="must be a list of token ids"):
         read(value)
+
+
+@pytest.mark.parametrize("convert", [list, np.array, torch.tensor])
+def test_a_batch_in_place_of_one_list_is_named(convert):
+    with pytest.raises(ParameterTypeError, match=r"has a list in place of a token id: \[1, 2\]"):
+        read(convert([[1, 2]]))
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])

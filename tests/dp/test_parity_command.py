@@ -18,6 +18,14 @@ def test_alone_it_starts_ranks_and_prints_a_row_for_each_layout(capsys):
     assert {(*row[1:5], row[-1]) for row in rows} == {("cpu", "gloo", "3", "12", "same")}
 
 
+@pytest.mark.parametrize(("archs", "cause"), [([], "built without CUDA"), ([90], "finds no GPU")])
+def test_a_gpu_that_cannot_be_used_is_refused_with_the_cause(archs, cause, capsys, monkeypatch):
+    monkeypatch.setattr(parity, "info", lambda: {"cuda_archs": archs})
+    monkeypatch.setattr(parity, "num_gpus", lambda: 0)
+    assert main([*SMALL[:-1], "cuda"]) != 0
+    assert cause in capsys.readouterr().err
+
+
 def test_the_flag_offers_every_layout():
     assert list(arguments.PARITY_LAYOUTS) == list(DRIVERS)
 

@@ -12,6 +12,7 @@ from samedraw._brief import brief
 from samedraw._param_types import Attributes, Keywords
 from samedraw.errors import ParameterTypeError
 from samedraw.fields import FIELDS
+from samedraw.request_body.names import REFUSED, RENAMED, TRANSLATED
 from samedraw.request_body.translate import to_fields
 
 if TYPE_CHECKING:
@@ -34,9 +35,7 @@ class SamplingParams(Attributes):
     def __init__(self, **keywords: Unpack[Keywords]) -> None:
         fields: dict[str, Any] = dict(keywords)
         for name in fields.keys() - FIELDS.keys():
-            near = difflib.get_close_matches(name, FIELDS, 1)
-            hint = f"; did you mean {near[0]!r}?" if near else ""
-            raise ParameterTypeError(f"SamplingParams has no field {brief(name)}{hint}")
+            raise ParameterTypeError(f"SamplingParams has no field {brief(name)}{_hint_for(name)}")
         fields = {name: value for name, value in fields.items() if value is not None}
         if isinstance(fields.get("logits_processors"), Iterable):
             fields["logits_processors"] = list(fields["logits_processors"])
@@ -121,6 +120,16 @@ class SamplingParams(Attributes):
     def __setstate__(self, state: dict[str, Any]) -> None:
         SamplingParams.__init__(self, **state["fields"])
         self._native.completion_index = state.get("completion_index", 0)
+
+
+def _hint_for(name: str) -> str:
+    """What to do about a keyword that is no field. Most are misspelt, or another engine's."""
+    if name in REFUSED:
+        return f": {REFUSED[name]}"
+    if name in TRANSLATED:
+        return "; SamplingParams.from_dict reads it"
+    near = [RENAMED[name]] if name in RENAMED else difflib.get_close_matches(name, FIELDS, 1)
+    return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def is_greedy(params: SamplingParams) -> bool:

@@ -43,7 +43,8 @@ def _on_torchruns_ranks(args: argparse.Namespace, script: Script | None) -> list
 
 def _on_local_ranks(args: argparse.Namespace, script: Script | None) -> list[Result]:
     if "cuda" in (args.device or ()) and not num_gpus():
-        raise ValueError("--device cuda needs a GPU, and samedraw built with CUDA")
+        cause = "torch finds no GPU" if info()["cuda_archs"] else "samedraw was built without CUDA"
+        raise ValueError(f"--device cuda cannot be used: {cause}")
     with LocalRanks(args.ranks or num_gpus() or 2, preload=[__name__]) as ranks:
         ranks.call(_local_rank, args, script)
         results: list[Result] = ranks.results()[0]
