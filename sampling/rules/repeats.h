@@ -150,7 +150,7 @@ SAMEDRAW_TEAM void apply_dry(Team& team, const Slot& slot, const SlotState& stat
       if (last[-i] >= 0) Team::set_bits(unmatched[last[-i] >> 5], bit_of(last[-i]));
     });
   }
-  const auto unmark = [=](int token) { Team::clear_bits(unmatched[token >> 5], bit_of(token)); };
+  const auto spare = [=](int token) { Team::clear_bits(unmatched[token >> 5], bit_of(token)); };
 
   // The penalty saturates at this length.
   const int longest = dry.allowed_length + lesser(dry.max_exponent, window);
@@ -161,13 +161,13 @@ SAMEDRAW_TEAM void apply_dry(Team& team, const Slot& slot, const SlotState& stat
     overlay.allow_changes();
     for_each_follower(team, scan, [&](int token, int length) {
       if (sorted_contains(dry.breakers, token)) return;
-      if (unmatched != nullptr) unmark(token);
+      if (unmatched != nullptr) spare(token);
       const float loss = saturate(dry.multiplier * power(dry.base, length - dry.allowed_length));
       overlay.change(token, [=](float x) { return x - loss; });
     });
   }
   if (unmatched == nullptr) return;
-  team.for_each(size_of(dry.breakers), [&](int i) { unmark(dry.breakers[i]); });
+  team.for_each(size_of(dry.breakers), [&](int i) { spare(dry.breakers[i]); });
   overlay.change_flagged([loss = dry.multiplier](float x) { return x - loss; });
 }
 

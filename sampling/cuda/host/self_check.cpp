@@ -157,8 +157,8 @@ class Trial {
     }
   }
 
-  // Under each engine's watermark, after a step that gave the requests a context. A captured graph
-  // runs these kernels even if no request is marked.
+  // Under each engine's watermark, after a step that gave the requests a context. Every graph of a
+  // runner that has a watermark runs these kernels, even if no request is marked.
   void step_with_watermarks() {
     for (int i = 0; i < kCommonRequests; ++i) {
       Marking& marking = slots_[i].watermark;
